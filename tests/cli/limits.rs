@@ -1,19 +1,26 @@
-//! Each input beyond its limit, and at its worst within it, under a cap on memory. `docs/reference/limits.md` has the limits.
+//! These tests give each input beyond its limit, and at its worst within it, under a cap on
+//! memory. `docs/reference/limits.md` has the limits.
 
+mod domains;
+mod host;
 mod imports;
+mod mdevctl;
 mod nova;
-mod state;
+mod stored_files;
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
+use serde_json::Value;
+
 use crate::harness::{BINARY, Host, MIG_GPU, Ran, codes, definition, run};
 
 const MIB: usize = 1 << 20;
-const CONFIG: &str = "etc/vgpuctl/config.toml";
+const CONFIG_FILE: &str = "etc/vgpuctl/config.toml";
 
-/// The limit on CPU time only turns what would take hours into a failure.
+/// Builds a command that runs with 384 MiB of memory. The limit on CPU time only turns what would
+/// take hours into a failure.
 fn capped_command(host: &Host, flag: &str, arguments: &str) -> Command {
     let mut command = host.program("/usr/bin/prlimit");
     command
@@ -26,16 +33,17 @@ fn capped_command(host: &Host, flag: &str, arguments: &str) -> Command {
     command
 }
 
-fn capped(host: &Host, arguments: &str) -> Ran {
+fn run_capped(host: &Host, arguments: &str) -> Ran {
     run(&mut capped_command(host, "--sim", arguments))
 }
 
-fn numbered(count: usize, piece: impl Fn(usize) -> String) -> String {
+/// Joins the pieces for the numbers from 0 to `count - 1`.
+fn join_numbered(count: usize, piece: impl Fn(usize) -> String) -> String {
     (0..count).map(piece).collect()
 }
 
-/// As many pieces as fit between `head` and `tail` in 1 MiB.
-fn filled(head: &str, piece: &str, tail: &str) -> String {
+/// Repeats the piece as often as it fits between `head` and `tail` in 1 MiB.
+fn fill_one_mib(head: &str, piece: &str, tail: &str) -> String {
     [
         head,
         &piece.repeat((MIB - head.len() - tail.len()) / piece.len()),
@@ -44,7 +52,8 @@ fn filled(head: &str, piece: &str, tail: &str) -> String {
     .concat()
 }
 
-/// Puts a FIFO, `/dev/zero` and a file of a terabyte at the path in turn. `check` gets the cause to expect.
+/// Puts a FIFO, `/dev/zero` and a file of a terabyte at the path in turn.
+/// `check` gets the cause to expect.
 fn with_each_endless_file(host: &Host, relative: &str, check: impl Fn(&str)) {
     let path = host.path(relative);
     host.write(relative, "");
@@ -59,28 +68,44 @@ fn with_each_endless_file(host: &Host, relative: &str, check: impl Fn(&str)) {
     fs::remove_file(&path).unwrap();
 }
 
-/// Under so many names.
-fn copies(host: &Host, count: usize, name: impl Fn(usize) -> String, content: &str) {
+/// Writes one file, and links it so that it has `count` names.
+fn write_linked_files(host: &Host, count: usize, name: impl Fn(usize) -> String, content: &str) {
     host.write(&name(0), content);
-    (1..count).for_each(|n| fs::hard_link(host.path(&name(0)), host.path(&name(n))).unwrap());
+    for n in 1..count {
+        fs::hard_link(host.path(&name(0)), host.path(&name(n))).unwrap();
+    }
 }
 
-fn with_drop_ins(count: usize, content: &str) -> Host {
+/// Builds a host with `count` files in `config.d`. A `{n}` in the content becomes the file's
+/// number.
+fn host_with_drop_ins(count: usize, content: &str) -> Host {
     let host = Host::simulated("");
     let name = |n| format!("etc/vgpuctl/config.d/{n:04}.toml");
-    copies(&host, count, name, content);
-    for n in (0..count).filter(|_| content.contains("{n}")) {
-        std::fs::remove_file(host.path(&name(n))).unwrap();
-        host.write(&name(n), content.replace("{n}", &n.to_string()));
+    write_linked_files(&host, count, name, content);
+    if content.contains("{n}") {
+        for n in 0..count {
+            fs::remove_file(host.path(&name(n))).unwrap();
+            host.write(&name(n), content.replace("{n}", &n.to_string()));
+        }
     }
     host
+}
+
+/// Changes a stored JSON file, and deletes the copies from which it could be repaired.
+fn edit_json(host: &Host, relative: &str, change: impl FnOnce(&mut Value)) {
+    let mut value = serde_json::from_slice(&fs::read(host.path(relative)).unwrap()).unwrap();
+    change(&mut value);
+    host.lose_copies();
+    host.write(relative, value.to_string());
 }
 
 #[test]
 fn the_cap_is_in_force() {
     let host = Host::bare("--sim");
-    let capped = capped_command(&host, "--sim", "");
-    let limits = capped.get_args().take_while(|argument| *argument != BINARY);
+    let command = capped_command(&host, "--sim", "");
+    let limits = command
+        .get_args()
+        .take_while(|argument| *argument != BINARY);
     run(host
         .program("/usr/bin/prlimit")
         .args(limits)
@@ -92,8 +117,11 @@ fn the_cap_is_in_force() {
 #[test]
 fn an_endless_config_is_refused() {
     let host = Host::simulated("");
-    with_each_endless_file(&host, CONFIG, |cause| {
-        _ = capped(&host, "plan").exits(2).says(CONFIG).says(cause)
+    with_each_endless_file(&host, CONFIG_FILE, |cause| {
+        run_capped(&host, "plan")
+            .exits(2)
+            .says(CONFIG_FILE)
+            .says(cause);
     });
     for arguments in ["plan --config -", "import ansible -", "import mig-parted -"] {
         let mut command = capped_command(&host, "--sim", arguments);
@@ -105,12 +133,12 @@ fn an_endless_config_is_refused() {
 
 #[test]
 fn the_files_of_a_config_are_limited_together() {
-    let comment = filled("", "#", "");
-    capped(&with_drop_ins(4, &comment), "plan").exits(0);
-    capped(&with_drop_ins(1024, &comment), "plan")
+    let comment = fill_one_mib("", "#", "");
+    run_capped(&host_with_drop_ins(4, &comment), "plan").exits(0);
+    run_capped(&host_with_drop_ins(1024, &comment), "plan")
         .exits(2)
         .says("0004.toml the config is larger than 4 MiB");
-    capped(&with_drop_ins(1025, ""), "plan")
+    run_capped(&host_with_drop_ins(1025, ""), "plan")
         .exits(2)
         .says("more than 1024 config files");
     for (key, entry) in [
@@ -120,17 +148,17 @@ fn the_files_of_a_config_are_limited_together() {
         ("classes", "nova.classes.700 = 'VGPU'"),
         ("flavors", "[[nova.flavors]]\ntype = 700"),
     ] {
-        capped(&with_drop_ins(256, entry), "validate --offline").exits(0);
+        run_capped(&host_with_drop_ins(256, entry), "validate --offline").exits(0);
         let cause = format!("0256.toml, `{key}` has more than 256 entries");
-        capped(&with_drop_ins(257, entry), "validate --offline")
+        run_capped(&host_with_drop_ins(257, entry), "validate --offline")
             .exits(2)
             .says(&cause);
     }
-    let host = with_drop_ins(1, "nova.flavor_defaults.extra_specs.a = 1");
-    host.configure(&numbered(256, |n| {
+    let host = host_with_drop_ins(1, "nova.flavor_defaults.extra_specs.a = 1");
+    host.configure(&join_numbered(256, |n| {
         format!("nova.flavor_defaults.extra_specs.a{n} = 1\n")
     }));
-    capped(&host, "validate --offline")
+    run_capped(&host, "validate --offline")
         .exits(2)
         .says("`extra_specs` has more than 256 entries");
 }
@@ -139,9 +167,9 @@ fn the_files_of_a_config_are_limited_together() {
 fn a_path_is_no_longer_than_linux_takes() {
     let host = Host::simulated("");
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4095)));
-    capped(&host, "validate --offline").exits(0);
+    run_capped(&host, "validate --offline").exits(0);
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4096)));
-    capped(&host, "validate --offline")
+    run_capped(&host, "validate --offline")
         .exits(2)
         .says("a path of more than 4095 bytes");
 }
@@ -151,8 +179,8 @@ fn the_densest_toml_within_the_limit_is_read() {
     let host = Host::simulated("");
     let dotted = format!("{{{}a=1}},", "a.".repeat(60));
     for (config, cause) in [
-        (filled("a=[", "1,", "]"), "unknown key `a`"),
-        (filled("a=[", &dotted, "]"), "unknown key `a`"),
+        (fill_one_mib("a=[", "1,", "]"), "unknown key `a`"),
+        (fill_one_mib("a=[", &dotted, "]"), "unknown key `a`"),
         (
             format!(
                 "a={}1{}",
@@ -161,44 +189,43 @@ fn the_densest_toml_within_the_limit_is_read() {
             ),
             "unknown key `a`",
         ),
-        (filled("", "=\n", ""), "not valid TOML"),
-        (filled("", "[a]\n", ""), "duplicate"),
+        (fill_one_mib("", "=\n", ""), "not valid TOML"),
+        (fill_one_mib("", "[a]\n", ""), "duplicate"),
         (
-            filled("vgpu_definitions=[", "{},", "]"),
+            fill_one_mib("vgpu_definitions=[", "{},", "]"),
             "more than 1024 definitions",
         ),
         (
-            filled("pools=[", "{name=1,gpus=[]},", "]"),
+            fill_one_mib("pools=[", "{name=1,gpus=[]},", "]"),
             "`pools` has more than 256 entries",
         ),
     ] {
         host.configure(&config);
-        capped(&host, "--json plan").exits(2).prints(cause);
+        run_capped(&host, "--json plan").exits(2).prints(cause);
     }
 }
 
 #[test]
 fn many_files_of_mistakes_give_a_bounded_report() {
-    let host = with_drop_ins(
+    let host = host_with_drop_ins(
         1024,
-        &definition(MIG_GPU, &numbered(100, |n| format!("key{n} = 1\n"))),
+        &definition(MIG_GPU, &join_numbered(100, |n| format!("key{n} = 1\n"))),
     );
-    let report = capped(&host, "--json validate --offline").exits(2).json();
-    assert_eq!(
-        codes(&report)
-            .iter()
-            .filter(|code| **code == "unknown-key")
-            .count(),
-        100 + 1023
-    );
+    let report = run_capped(&host, "--json validate --offline")
+        .exits(2)
+        .json();
+    let unknown_keys = codes(&report)
+        .into_iter()
+        .filter(|code| *code == "unknown-key");
+    assert_eq!(unknown_keys.count(), 100 + 1023);
 }
 
 #[test]
 fn one_uuid_given_very_often_is_refused() {
     let entry = |n| format!("{{mdev_type=1,index={n},uuid='{}'}},", "1".repeat(32));
-    let body = format!("virtual_functions=[{}]", numbered(256, entry));
-    capped(
-        &with_drop_ins(240, &definition(MIG_GPU, &body)),
+    let body = format!("virtual_functions=[{}]", join_numbered(256, entry));
+    run_capped(
+        &host_with_drop_ins(240, &definition(MIG_GPU, &body)),
         "validate --offline",
     )
     .exits(2)
@@ -212,18 +239,13 @@ fn a_glob_of_many_stars_is_matched() {
         MIG_GPU,
         &format!("hostname = '{}b'\nequal_vgpus = 2", "*a".repeat(30)),
     ));
-    capped(&host, "plan").exits(0).prints("Nothing to do");
+    run_capped(&host, "plan").exits(0).prints("Nothing to do");
 }
 
 #[test]
 fn a_quoted_line_does_not_steer_the_terminal() {
     let host = Host::simulated("");
     host.configure("a = \u{9b}2J");
-    assert!(
-        !capped(&host, "plan")
-            .exits(2)
-            .says("1 | a = ¿2J")
-            .stderr
-            .contains('\u{9b}')
-    );
+    let refusal = run_capped(&host, "plan").exits(2).says("1 | a = ¿2J");
+    assert!(!refusal.stderr.contains('\u{9b}'));
 }

@@ -1,6 +1,6 @@
-//! YAML, and what the imports make of it.
+//! The limits on YAML, and on the configs that the imports make of it.
 
-use super::{MIB, capped, filled, numbered};
+use super::{MIB, fill_one_mib, join_numbered, run_capped};
 use crate::harness::{Host, Ran};
 
 const CARD: &str = "{pci_address: '17:00.0', mig_devices: {1g.10gb: 1}}";
@@ -9,14 +9,14 @@ fn import(format: &str, yaml: &str) -> Ran {
     assert!(yaml.len() <= MIB);
     let host = Host::simulated("");
     host.write("input.yaml", yaml);
-    let ran = capped(&host, &format!("import {format} host/input.yaml"));
-    host.configure(&ran.stdout);
+    let output = run_capped(&host, &format!("import {format} host/input.yaml"));
+    host.configure(&output.stdout);
     host.ok("validate --offline");
-    ran
+    output
 }
 
-/// Each is small, and beyond a limit once it is read.
-pub fn bombs() -> [String; 4] {
+/// Builds YAML documents that are small as text, and beyond a limit once they are read.
+pub fn yaml_bombs() -> [String; 4] {
     let level = |n| {
         format!(
             "a{}: &a{} [{}]\n",
@@ -26,22 +26,22 @@ pub fn bombs() -> [String; 4] {
         )
     };
     [
-        format!("a0: &a0 [x]\n{}", numbered(12, level)),
+        format!("a0: &a0 [x]\n{}", join_numbered(12, level)),
         format!("a: &a {}\nb: [{}]", "x".repeat(MIB / 2), "*a,".repeat(90)),
         format!("a: {}{}", "[".repeat(65), "]".repeat(65)),
-        filled("a: [", "1,", "]"),
+        fill_one_mib("a: [", "1,", "]"),
     ]
 }
 
 #[test]
 fn yaml_that_grows_too_large_is_refused() {
-    for yaml in bombs() {
+    for yaml in yaml_bombs() {
         import("ansible", &yaml)
             .exits(2)
             .says("input.yaml:")
             .says("with its aliases filled in");
     }
-    import("ansible", &filled("", "[", ""))
+    import("ansible", &fill_one_mib("", "[", ""))
         .exits(2)
         .says("input.yaml:1");
 }
@@ -54,7 +54,7 @@ fn yaml_within_the_limits_is_read() {
         "{<<: *a},".repeat(12_000)
     );
     let dense = format!("{list}a: [{}]", "{a: {}},".repeat(33_000));
-    let keys = list.clone() + &numbered(49_000, |n| format!("k{n}: 1\n"));
+    let keys = list.clone() + &join_numbered(49_000, |n| format!("k{n}: 1\n"));
     for yaml in [shared, dense, keys] {
         import("ansible", &yaml).exits(0).prints("1g.10gb");
     }
@@ -68,8 +68,9 @@ fn jinja_that_grows_too_large_is_refused() {
         "'{{a}}',".repeat(20_000)
     );
     let quotes = format!("v0: '{}'\n", "\\".repeat(MIB / 2));
-    let doubled =
-        quotes + &numbered(14, |n| format!("v{}: ['x{{{{v{n}}}}}']\n", n + 1)) + "b: '{{v14}}'\n";
+    let doubled = quotes
+        + &join_numbered(14, |n| format!("v{}: ['x{{{{v{n}}}}}']\n", n + 1))
+        + "b: '{{v14}}'\n";
     for variables in [long_key, doubled] {
         import("ansible", &(variables + "vgpu_definitions: '{{b}}'"))
             .exits(2)
@@ -80,7 +81,7 @@ fn jinja_that_grows_too_large_is_refused() {
 #[test]
 fn the_cards_of_an_import_are_limited() {
     let card = |n: usize| format!("- {{pci_address: '{n:x}:17:00.0', mig_devices: {{}}}}\n");
-    let cards = |count| format!("vgpu_definitions:\n{}", numbered(count, card));
+    let cards = |count| format!("vgpu_definitions:\n{}", join_numbered(count, card));
     import("ansible", &cards(1024))
         .exits(0)
         .prints("03ff:17:00.0");
@@ -91,10 +92,10 @@ fn the_cards_of_an_import_are_limited() {
 
 #[test]
 fn an_import_is_never_too_large_to_be_a_config() {
-    let vfs = numbered(16, |n| {
+    let vfs = join_numbered(16, |n| {
         format!("{{mdev_type: {}, index: {n}}},", "t".repeat(200))
     });
-    let cards = numbered(400, |n| {
+    let cards = join_numbered(400, |n| {
         format!("- {{pci_address: '{n:x}:17:00.0', virtual_functions: *a}}\n")
     });
     import(
@@ -104,9 +105,10 @@ fn an_import_is_never_too_large_to_be_a_config() {
     .exits(2)
     .says("more than 768 KiB");
 
-    let keys = numbered(4000, |n| format!("  {}{n}: 1\n", "k".repeat(240)));
-    let noisy = format!("vgpu_definitions:\n- pci_address: '17:00.0'\n  mig_devices: {{}}\n{keys}");
-    import("ansible", &noisy)
+    let keys = join_numbered(4000, |n| format!("  {}{n}: 1\n", "k".repeat(240)));
+    let many_unknown_keys =
+        format!("vgpu_definitions:\n- pci_address: '17:00.0'\n  mig_devices: {{}}\n{keys}");
+    import("ansible", &many_unknown_keys)
         .exits(0)
         .prints("the other notes are too long")
         .prints("0000:17:00.0");
@@ -119,7 +121,7 @@ fn a_config_of_nvidia_s_tools_is_limited() {
     let entries = |count| {
         let entry =
             |n| format!("{{devices: all, device-filter: '0x{n:04x}10DE', mig-enabled: true}},");
-        format!("[{}]", numbered(count, entry))
+        format!("[{}]", join_numbered(count, entry))
     };
     import("mig-parted", &file("a", &entries(1024)))
         .exits(0)
@@ -154,13 +156,14 @@ fn a_config_of_nvidia_s_tools_is_limited() {
 
 #[test]
 fn a_template_and_its_embedded_configs_are_limited() {
-    let deep = filled(
+    let deep = fill_one_mib(
         &format!("a: b: c\n{}x\n", " ".repeat(MIB / 2)),
         "{{a}}\n",
         "",
     );
     import("mig-parted", &deep).exits(2).says("helm template");
-    let embedded = serde_json::json!({"a": format!("mig-configs: 1\n{}", bombs()[0])}).to_string();
+    let embedded =
+        serde_json::json!({"a": format!("mig-configs: 1\n{}", yaml_bombs()[0])}).to_string();
     import("mig-parted", &embedded)
         .exits(2)
         .says("with its aliases filled in");

@@ -1,27 +1,30 @@
-//! Nova's files and `clouds.yaml`. No cloud in them has an address, so nothing is ever connected to.
+//! The limits on Nova's files and `clouds.yaml`. No cloud in them has an address, so no test
+//! connects to anything.
 
-use super::imports::bombs;
-use super::{MIB, capped, copies, filled, numbered, with_each_endless_file};
+use super::imports::yaml_bombs;
+use super::{
+    MIB, fill_one_mib, join_numbered, run_capped, with_each_endless_file, write_linked_files,
+};
 use crate::harness::{Host, Ran};
 
-const CONF: &str = "etc/nova/nova.conf";
-const CLOUDS: &str = "etc/openstack/clouds.yaml";
+const NOVA_CONF: &str = "etc/nova/nova.conf";
+const CLOUDS_YAML: &str = "etc/openstack/clouds.yaml";
 
-fn check(conf: &str) -> Ran {
+fn check_nova_conf(conf: &str) -> Ran {
     assert!(conf.len() <= MIB);
     let host = Host::simulated("");
-    host.write(CONF, conf);
-    capped(&host, "nova check")
+    host.write(NOVA_CONF, conf);
+    run_capped(&host, "nova check")
 }
 
-fn with_addresses(type_id: &str, count: usize) -> String {
-    let addresses = numbered(count, |n| format!("{n:04x}:17:00.4,"));
+fn conf_with_addresses(type_id: &str, count: usize) -> String {
+    let addresses = join_numbered(count, |n| format!("{n:04x}:17:00.4,"));
     format!(
         "[devices]\nenabled_mdev_types = {type_id}\n[mdev_{type_id}]\ndevice_addresses = {addresses}"
     )
 }
 
-fn patterns(count: usize) -> String {
+fn conf_with_patterns(count: usize) -> String {
     format!(
         "[pci]\n{}",
         "alias = {\"address\": {\"domain\": \".{300}\", \"bus\": \".{300}\"}}\n".repeat(count)
@@ -31,25 +34,28 @@ fn patterns(count: usize) -> String {
 #[test]
 fn an_endless_file_is_refused() {
     let host = Host::simulated("");
-    with_each_endless_file(&host, CONF, |cause| {
-        _ = capped(&host, "nova check").exits(1).says(CONF).says(cause)
+    with_each_endless_file(&host, NOVA_CONF, |cause| {
+        run_capped(&host, "nova check")
+            .exits(1)
+            .says(NOVA_CONF)
+            .says(cause);
     });
-    host.write(CONF, "");
-    with_each_endless_file(&host, CLOUDS, |cause| {
-        _ = capped(&host, "nova check")
+    host.write(NOVA_CONF, "");
+    with_each_endless_file(&host, CLOUDS_YAML, |cause| {
+        run_capped(&host, "nova check")
             .exits(2)
-            .says(CLOUDS)
-            .says(cause)
+            .says(CLOUDS_YAML)
+            .says(cause);
     });
 }
 
 #[test]
 fn a_clouds_yaml_that_grows_too_large_is_refused() {
     let host = Host::simulated("");
-    host.write(CONF, "");
-    for yaml in bombs() {
-        host.write(CLOUDS, yaml);
-        capped(&host, "nova check")
+    host.write(NOVA_CONF, "");
+    for yaml in yaml_bombs() {
+        host.write(CLOUDS_YAML, yaml);
+        run_capped(&host, "nova check")
             .exits(2)
             .says("clouds.yaml:")
             .says("with its aliases filled in");
@@ -62,7 +68,7 @@ fn nova_s_files_are_limited_together() {
         (257, String::new(), "more than 256 config files"),
         (
             256,
-            filled("", "#", ""),
+            fill_one_mib("", "#", ""),
             "004.conf: with it Nova's files have more than 4 MiB",
         ),
         (
@@ -72,13 +78,13 @@ fn nova_s_files_are_limited_together() {
         ),
     ] {
         let host = Host::simulated("");
-        copies(
+        write_linked_files(
             &host,
             count,
             |n| format!("etc/nova/nova.conf.d/{n:03}.conf"),
             &content,
         );
-        capped(&host, "nova check").exits(1).says(cause);
+        run_capped(&host, "nova check").exits(1).says(cause);
     }
 }
 
@@ -92,36 +98,42 @@ fn a_nova_conf_beyond_a_limit_is_refused() {
     let types = |list: &str| format!("[devices]\nenabled_mdev_types = {list}");
     for (conf, cause) in [
         (
-            filled(&format!("[{}]\n", "s".repeat(1024)), "a=\n", ""),
+            fill_one_mib(&format!("[{}]\n", "s".repeat(1024)), "a=\n", ""),
             "65536 settings",
         ),
         (long, "nova.conf:5: with their variables filled in"),
         (types(&"a,".repeat(257)), "more than 256 mdev types"),
         (
-            with_addresses(&"t".repeat(256), 1),
+            conf_with_addresses(&"t".repeat(256), 1),
             "a name of more than 255 bytes",
         ),
-        (with_addresses("t", 16_385), "more than 16384 addresses"),
+        (
+            conf_with_addresses("t", 16_385),
+            "more than 16384 addresses",
+        ),
         (
             format!("[pci]\n{}", "alias = {}\n".repeat(4097)),
             "more than 4096 entries",
         ),
         (
-            filled("[pci]\nalias = [", "{},", "{}]"),
+            fill_one_mib("[pci]\nalias = [", "{},", "{}]"),
             "more than 524288 bytes",
         ),
-        (patterns(257), "more than 256 addresses with patterns"),
+        (
+            conf_with_patterns(257),
+            "more than 256 addresses with patterns",
+        ),
     ] {
-        check(&conf).exits(1).says(CONF).says(cause);
+        check_nova_conf(&conf).exits(1).says(NOVA_CONF).says(cause);
     }
     let pattern = format!(
         "[pci]\nalias = {{\"address\": {{\"bus\": \"{}\"}}}}",
         "(?:)".repeat(257)
     );
-    check(&pattern)
+    check_nova_conf(&pattern)
         .exits(4)
         .prints("its `address` cannot be read");
-    check(&format!("[pci]\nalias = {}", "[".repeat(100_000)))
+    check_nova_conf(&format!("[pci]\nalias = {}", "[".repeat(100_000)))
         .exits(4)
         .prints("this is not JSON");
 }
@@ -139,9 +151,11 @@ fn the_worst_nova_conf_within_the_limits_is_read() {
             "[pci]\nalias = {{\"a\": [{}0]}}",
             "{\"\":0},".repeat(74_000)
         ),
-        with_addresses(&"t".repeat(255), 16_384),
-        patterns(256),
+        conf_with_addresses(&"t".repeat(255), 16_384),
+        conf_with_patterns(256),
     ] {
-        check(&conf).exits(0).prints("agrees with the host");
+        check_nova_conf(&conf)
+            .exits(0)
+            .prints("agrees with the host");
     }
 }
