@@ -1,16 +1,17 @@
-//! The real mdevctl reads the definitions that we write, and our stand-in for it does as it does.
+//! The real mdevctl reads the definitions that we write, and our stand-in behaves as it does.
 
 mod differences;
 mod original;
 mod sequences;
 mod simulated;
-mod tree;
+mod test_host;
 
 use crate::harness::{Host, MIG_GPU, SLICED_GPU, definition, run};
 use crate::reference::VGPUS;
 
-/// Debian's mdevctl has its directory built in, so ours is mounted there, in a namespace of its own.
-fn defined(host: &Host) -> Vec<String> {
+/// Lists the host's definitions with Debian's mdevctl. That program has its directory built in, so
+/// ours is mounted there, in a namespace of its own.
+fn definitions_listed_by_mdevctl(host: &Host) -> Vec<String> {
     let script = "mount --bind host/etc/mdevctl.d /etc/mdevctl.d && PATH=$PATH:/usr/sbin mdevctl list --defined";
     let listed = run(host.program("unshare").args(["-rm", "sh", "-c", script]));
     assert!(
@@ -27,10 +28,10 @@ fn defined(host: &Host) -> Vec<String> {
     lines
 }
 
-fn lines(vgpus: &[[&str; 3]]) -> Vec<String> {
+fn expected_lines(vgpus: &[[&str; 3]]) -> Vec<String> {
     let mut lines: Vec<_> = vgpus
         .iter()
-        .map(|[parent, kind, uuid]| format!("{uuid} {parent} {kind} manual"))
+        .map(|[parent, type_id, uuid]| format!("{uuid} {parent} {type_id} manual"))
         .collect();
     lines.sort();
     lines
@@ -39,14 +40,14 @@ fn lines(vgpus: &[[&str; 3]]) -> Vec<String> {
 #[test]
 fn each_mdev_has_a_manual_definition_until_it_is_removed() {
     let host = Host::reference();
-    assert_eq!(defined(&host), lines(&VGPUS));
+    assert_eq!(definitions_listed_by_mdevctl(&host), expected_lines(&VGPUS));
 
     host.configure(
         &(definition(MIG_GPU, "vgpus = {}") + &definition(SLICED_GPU, "vgpus = { A100D-80C = 1 }")),
     );
     host.ok("apply");
     assert_eq!(
-        defined(&host),
-        lines(&[["0000:65:00.4", "nvidia-698", VGPUS[4][2]]])
+        definitions_listed_by_mdevctl(&host),
+        expected_lines(&[["0000:65:00.4", "nvidia-698", VGPUS[4][2]]])
     );
 }

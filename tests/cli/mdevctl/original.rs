@@ -1,4 +1,4 @@
-//! mdevctl 1.4 and ours are given the same commands on like hosts, and must do the same.
+//! mdevctl 1.4 and our stand-in get the same commands on identical hosts, and must do the same.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,10 +9,11 @@ use std::sync::LazyLock;
 use regex_lite::{Captures, Regex};
 
 use super::sequences;
-use super::tree::{PARENTS, SCRIPT_DIRS, Tree, UUIDS};
+use super::test_host::{MdevctlTestHost, PARENTS, SCRIPT_DIRS, UUIDS};
 use crate::harness::checkout;
 
-static ORIGINAL: LazyLock<String> = LazyLock::new(|| {
+/// The path of mdevctl 1.4, which is installed at first use.
+static ORIGINAL_MDEVCTL: LazyLock<String> = LazyLock::new(|| {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mdevctl");
     let installed = Command::new(checkout().join("tests/cli/mdevctl/install-original.sh"))
         .arg(&dir)
@@ -23,14 +24,14 @@ static ORIGINAL: LazyLock<String> = LazyLock::new(|| {
     );
     dir.join("bin/mdevctl").to_str().unwrap().to_owned()
 });
-static UUID: LazyLock<Regex> =
+static UUID_PATTERN: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").unwrap());
 static LOG_PREFIX: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\[\S+Z WARN  mdevctl[a-z:]*\]").unwrap());
 
-/// All that one command did.
+/// The output, script calls, sysfs writes and resulting files of one mdevctl command.
 #[derive(Debug, PartialEq)]
-struct Effect {
+struct MdevctlCommandEffects {
     status: Option<i32>,
     stdout: String,
     stderr: Vec<String>,
@@ -39,57 +40,75 @@ struct Effect {
     files: BTreeMap<String, String>,
 }
 
-/// Everything in `/etc/mdevctl.d`. A definition with a random UUID is deleted, as the other side lacks it.
-fn collect(dir: &Path, plain: &impl Fn(&str) -> String, files: &mut BTreeMap<String, String>) {
-    for entry in fs::read_dir(dir)
-        .unwrap()
-        .map(Result::unwrap)
-        .filter(|entry| entry.file_name() != "scripts.d")
-    {
-        let (path, name) = (entry.path(), plain(entry.path().to_str().unwrap()));
+/// Reads everything under `dir` but the scripts into `files`. A definition with a random UUID is
+/// then deleted, because the other host lacks it.
+fn collect_files(
+    dir: &Path,
+    normalise: &impl Fn(&str) -> String,
+    files: &mut BTreeMap<String, String>,
+) {
+    for entry in fs::read_dir(dir).unwrap() {
+        let entry = entry.unwrap();
+        if entry.file_name() == "scripts.d" {
+            continue;
+        }
+        let path = entry.path();
+        let name = normalise(entry.path().to_str().unwrap());
         files.insert(name.clone(), fs::read_to_string(&path).unwrap_or_default());
         if path.is_dir() {
-            collect(&path, plain, files);
+            collect_files(&path, normalise, files);
         } else if name.ends_with("RANDOM") {
             fs::remove_file(path).unwrap();
         }
     }
 }
 
-fn effect(tree: &Tree, words: &[&str], input: &str) -> Effect {
-    let ran = tree.call(words, input);
-    let (root, calls) = (tree.host.path(""), tree.take("calls"));
+/// Runs a command and gives its effects, less what may rightly differ between the two hosts.
+fn run_and_record(
+    test_host: &MdevctlTestHost,
+    words: &[&str],
+    input: &str,
+) -> MdevctlCommandEffects {
+    let output = test_host.run_with_input(words, input);
+    let root = test_host.host.path("");
+    let calls = test_host.take_text("calls");
     // A command makes up one UUID at most, so the one that it prints must be the one in its files.
     let first_random = std::cell::OnceCell::new();
-    let plain = |text: &str| {
+    let normalise = |text: &str| {
         let text = LOG_PREFIX
             .replace_all(text, "[WARN]")
             .replace(root.to_str().unwrap(), "/");
-        let name = |found: &Captures<'_>| match &found[0] {
-            uuid if UUIDS.contains(&uuid)
-                || first_random.get_or_init(|| uuid.to_owned()) != uuid =>
-            {
+        let mask_random_uuid = |captures: &Captures<'_>| {
+            let uuid = &captures[0];
+            let is_random =
+                !UUIDS.contains(&uuid) && first_random.get_or_init(|| uuid.to_owned()) == uuid;
+            if is_random {
+                "RANDOM".to_owned()
+            } else {
                 uuid.to_owned()
             }
-            _ => "RANDOM".to_owned(),
         };
-        UUID.replace_all(&text, name).into_owned()
+        UUID_PATTERN
+            .replace_all(&text, mask_random_uuid)
+            .into_owned()
     };
     let lines = |text: &str| {
-        plain(text)
+        normalise(text)
             .split_inclusive('\n')
             .map(str::to_owned)
             .collect::<Vec<_>>()
     };
-    let (mut stderr, mut calls) = (lines(&ran.stderr), lines(&calls));
+    let mut stderr = lines(&output.stderr);
+    let mut calls = lines(&calls);
     // With --force, mdevctl also logs "No parent specified" as if sysfs had failed.
     stderr.retain(|line| !line.ends_with("a sysfs update caused the error: No parent specified\n"));
-    if ran.status.code() == Some(2) {
+    if output.status.code() == Some(2) {
         // The rest is the usage line, which each release of the parser draws in its own way.
         stderr.truncate(1);
     }
 
-    // mdevctl takes devices and notifiers in the order of their directory, which is not alike in two.
+    // mdevctl takes devices and notifiers in the order of their directory, which differs between
+    // hosts.
     let is_autostart = words.contains(&"start-parent-mdevs");
     if is_autostart
         || words[0] == "lsmdev"
@@ -99,22 +118,27 @@ fn effect(tree: &Tree, words: &[&str], input: &str) -> Effect {
         stderr.sort();
         calls.sort();
     }
-    calls
-        .chunk_by_mut(|a, b| a.contains("-e notify") && b.contains("-e notify"))
-        .for_each(<[_]>::sort);
-    let mut sysfs_writes = tree.react(!is_autostart);
+    let is_notification = |call: &String| call.contains("-e notify");
+    for notifications in calls.chunk_by_mut(|a, b| is_notification(a) && is_notification(b)) {
+        notifications.sort();
+    }
+    let mut sysfs_writes = test_host.apply_sysfs_writes(!is_autostart);
     for (file, text) in &mut sysfs_writes {
         *text = if is_autostart && file.ends_with("create") {
             "the last".to_owned()
         } else {
-            plain(text)
+            normalise(text)
         };
     }
     let mut files = BTreeMap::new();
-    collect(&tree.host.path("etc/mdevctl.d"), &plain, &mut files);
-    Effect {
-        status: ran.status.code(),
-        stdout: plain(&ran.stdout),
+    collect_files(
+        &test_host.host.path("etc/mdevctl.d"),
+        &normalise,
+        &mut files,
+    );
+    MdevctlCommandEffects {
+        status: output.status.code(),
+        stdout: normalise(&output.stdout),
         stderr,
         calls,
         sysfs_writes,
@@ -122,24 +146,40 @@ fn effect(tree: &Tree, words: &[&str], input: &str) -> Effect {
     }
 }
 
-struct Pair([Tree; 2]);
+/// Two identical hosts, of which one runs mdevctl 1.4 and the other our stand-in.
+struct MdevctlHostPair {
+    original: MdevctlTestHost,
+    stand_in: MdevctlTestHost,
+}
 
-impl Pair {
+impl MdevctlHostPair {
     fn new() -> Self {
-        let trees = [Tree::new(&ORIGINAL), Tree::ours()];
-        for (tree, kind) in trees
-            .iter()
-            .flat_map(|tree| [(tree, "callouts"), (tree, "notifiers")])
-        {
-            fs::create_dir_all(tree.host.path(SCRIPT_DIRS[0]).join(kind)).unwrap();
-            fs::create_dir_all(tree.host.path("etc/mdevctl.d")).unwrap();
+        let pair = Self {
+            original: MdevctlTestHost::new(&ORIGINAL_MDEVCTL),
+            stand_in: MdevctlTestHost::with_stand_in(),
+        };
+        for test_host in pair.both() {
+            for folder in ["callouts", "notifiers"] {
+                fs::create_dir_all(test_host.host.path(SCRIPT_DIRS[0]).join(folder)).unwrap();
+            }
+            fs::create_dir_all(test_host.host.path("etc/mdevctl.d")).unwrap();
         }
-        Self(trees)
+        pair
+    }
+
+    fn both(&self) -> [&MdevctlTestHost; 2] {
+        [&self.original, &self.stand_in]
     }
 
     #[track_caller]
-    fn agree(&self, words: &[&str], input: &str, context: &str) -> Effect {
-        let [original, ours] = self.0.each_ref().map(|tree| effect(tree, words, input));
+    fn assert_same_effects(
+        &self,
+        words: &[&str],
+        input: &str,
+        context: &str,
+    ) -> MdevctlCommandEffects {
+        let original = run_and_record(&self.original, words, input);
+        let ours = run_and_record(&self.stand_in, words, input);
         assert!(
             original == ours,
             "{context}: {words:?} <{input}\noriginal: {original:#?}\nours: {ours:#?}"
@@ -150,31 +190,30 @@ impl Pair {
 
 #[test]
 fn seeded_sequences_give_the_same_output_files_and_exit_status() {
-    let asked = std::env::var("VGPUCTL_TEST_SEEDS").unwrap_or_else(|_| "0..24".into());
-    let (from, to) = asked
+    let seed_range = std::env::var("VGPUCTL_TEST_SEEDS").unwrap_or_else(|_| "0..24".into());
+    let (from, to) = seed_range
         .split_once("..")
         .expect("VGPUCTL_TEST_SEEDS is a range such as 5..6");
     let mut seen = String::new();
     for seed in from.parse::<u64>().unwrap()..to.parse().unwrap() {
-        let (pair, mut random) = (Pair::new(), fastrand::Rng::with_seed(seed));
-        for (path, manners) in sequences::scripts(&mut random) {
-            pair.0
-                .iter()
-                .for_each(|tree| tree.add_script(&path, &manners));
+        let pair = MdevctlHostPair::new();
+        let mut random = fastrand::Rng::with_seed(seed);
+        for (path, settings) in sequences::scripts(&mut random) {
+            for test_host in pair.both() {
+                test_host.add_script(&path, &settings);
+            }
         }
         for step in 0..70 {
             let (words, input) = sequences::command(&mut random);
-            let effect = pair.agree(&words, &input, &format!("seed {seed}, step {step}"));
-            seen.extend(
-                [effect.stdout]
-                    .into_iter()
-                    .chain(effect.stderr)
-                    .chain(effect.calls),
-            );
+            let effects =
+                pair.assert_same_effects(&words, &input, &format!("seed {seed}, step {step}"));
+            seen.push_str(&effects.stdout);
+            seen.extend(effects.stderr);
+            seen.extend(effects.calls);
         }
     }
     // Agreement is worth little if every command fails alike.
-    let missed: Vec<_> = sequences::LANDMARKS
+    let missed: Vec<_> = sequences::REQUIRED_OUTPUTS
         .lines()
         .filter(|text| !seen.contains(text))
         .collect();
@@ -186,10 +225,8 @@ fn seeded_sequences_give_the_same_output_files_and_exit_status() {
 
 #[test]
 fn the_same_options_go_together() {
-    let (uuid, parent) = (
-        format!("--uuid={}", UUIDS[0]),
-        format!("--parent={}", PARENTS[0]),
-    );
+    let uuid = format!("--uuid={}", UUIDS[0]);
+    let parent = format!("--parent={}", PARENTS[0]);
     let common = [
         parent.as_str(),
         "--type=nvidia-700",
@@ -206,11 +243,11 @@ fn the_same_options_go_together() {
         "--live",
         "--defined",
     ];
-    let pair = Pair::new();
-    pair.0
-        .iter()
-        .for_each(|tree| tree.start(UUIDS[0], PARENTS[0], "nvidia-700"));
-    for (start, options) in [
+    let pair = MdevctlHostPair::new();
+    for test_host in pair.both() {
+        test_host.add_mdev(UUIDS[0], PARENTS[0], "nvidia-700");
+    }
+    for (first_words, options) in [
         (vec!["define"], [&common[..], &[&uuid]].concat()),
         (vec!["start"], [&common[..], &[&uuid]].concat()),
         (vec!["modify", &uuid], [&common[..4], &edits].concat()),
@@ -223,18 +260,14 @@ fn the_same_options_go_together() {
         (vec!["undefine"], vec![&uuid, &parent, "--force"]),
     ] {
         for subset in (0..1u32 << options.len()).filter(|subset| subset.count_ones() <= 4) {
-            let chosen = options
-                .iter()
-                .enumerate()
-                .filter(|(bit, _)| subset >> bit & 1 == 1)
-                .map(|(_, word)| word);
-            let words: Vec<&str> = ["mdevctl"]
-                .iter()
-                .chain(&start)
-                .chain(chosen)
-                .copied()
-                .collect();
-            pair.agree(
+            let mut words = vec!["mdevctl"];
+            words.extend(&first_words);
+            for (bit, option) in options.iter().enumerate() {
+                if subset >> bit & 1 == 1 {
+                    words.push(option);
+                }
+            }
+            pair.assert_same_effects(
                 &words,
                 r#"{"mdev_type":"nvidia-700","start":"manual"}"#,
                 "options",
@@ -245,13 +278,16 @@ fn the_same_options_go_together() {
 
 #[test]
 fn odd_commands_and_hosts_give_the_same() {
-    let pair = Pair::new();
-    let agree = |line: &str| pair.agree(&line.split(' ').collect::<Vec<_>>(), "", "odd");
-    for tree in &pair.0 {
-        tree.host
+    let pair = MdevctlHostPair::new();
+
+    for test_host in pair.both() {
+        test_host
+            .host
             .write(&format!("etc/mdevctl.d/{}/notes.txt", PARENTS[0]), "");
-        tree.host.write("etc/mdevctl.d/README", "");
-        tree.host.write("sys/class/mdev_bus/unregistered/name", "");
+        test_host.host.write("etc/mdevctl.d/README", "");
+        test_host
+            .host
+            .write("sys/class/mdev_bus/unregistered/name", "");
     }
     for line in [
         "mdevctl --version",
@@ -271,14 +307,19 @@ fn odd_commands_and_hosts_give_the_same() {
             UUIDS[1].replace('-', "").to_uppercase()
         ),
     ] {
-        agree(line);
+        let words: Vec<_> = line.split(' ').collect();
+        pair.assert_same_effects(&words, "", "odd");
     }
-    // libvirt asks this before an update, and goes by the exit status.
-    for tree in &pair.0 {
-        tree.run("mdevctl modify --defined --live --jsonfile b --help")
+    // libvirt asks for this help text before an update, and goes by the exit status.
+    for test_host in pair.both() {
+        test_host
+            .run("mdevctl modify --defined --live --jsonfile b --help")
             .exits(0)
             .prints("--live");
-        tree.run("mdevctl help start").exits(0).prints("--jsonfile");
-        tree.run("mdevctl").exits(2);
+        test_host
+            .run("mdevctl help start")
+            .exits(0)
+            .prints("--jsonfile");
+        test_host.run("mdevctl").exits(2);
     }
 }

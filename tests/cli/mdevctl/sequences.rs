@@ -1,12 +1,13 @@
-//! Random scripts and commands. They keep clear of the differences that `docs/reference/mdevctl.md` lists.
+//! Random scripts and commands. They keep clear of the differences that `docs/reference/mdevctl.md`
+//! lists.
 
 use fastrand::Rng;
 use serde_json::json;
 
-use super::tree::{ATTRIBUTES, PARENTS, SCRIPT_DIRS, UUIDS};
+use super::test_host::{ATTRIBUTES, PARENTS, SCRIPT_DIRS, UUIDS};
 
-/// What the sequences must have printed or called between them, one on a line.
-pub const LANDMARKS: &str = "\
+/// Each line is a text that some sequence must have printed, or passed to a script.
+pub const REQUIRED_OUTPUTS: &str = "\
 manual (defined)
 auto (active)
 @{1}: {
@@ -40,15 +41,16 @@ provides unknown Event type
 -e notify -a modify -s success
 -e notify -a start -s none";
 
-/// The first is the likeliest, so that commands often meet what earlier ones left.
-fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
-    choices[random
-        .usize(..choices.len())
-        .min(random.usize(..choices.len()))]
+/// Picks a choice at random. The first is the likeliest, so that commands often meet what earlier
+/// ones left.
+fn pick_favouring_first<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    let first_draw = random.usize(..choices.len());
+    let second_draw = random.usize(..choices.len());
+    choices[first_draw.min(second_draw)]
 }
 
-fn kind(random: &mut Rng) -> &'static str {
-    pick(
+fn random_type(random: &mut Rng) -> &'static str {
+    pick_favouring_first(
         random,
         &[
             "nvidia-700",
@@ -61,15 +63,16 @@ fn kind(random: &mut Rng) -> &'static str {
     )
 }
 
-fn attribute(random: &mut Rng) -> &'static str {
-    pick(random, &[ATTRIBUTES[0], ATTRIBUTES[1], "absent"])
+fn random_attribute(random: &mut Rng) -> &'static str {
+    pick_favouring_first(random, &[ATTRIBUTES[0], ATTRIBUTES[1], "absent"])
 }
 
-/// Each one's path and manners.
+/// Makes up callouts and notifiers. The result has the path of each, and its settings for
+/// `script.sh`.
 pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
-    const FULL: &str = r#"{"supports":{"version":2,"actions":["start","stop","define","undefine","modify","attributes"],"events":["pre","post","get","live"]}}"#;
-    const PART: &str = r#"{"supports":{"version":3,"actions":["start","define","modify","fly"],"events":["pre","get","soon"]}}"#;
-    const QUESTIONS: [&str; 9] = [
+    const FULL_CAPABILITIES: &str = r#"{"supports":{"version":2,"actions":["start","stop","define","undefine","modify","attributes"],"events":["pre","post","get","live"]}}"#;
+    const PARTIAL_CAPABILITIES: &str = r#"{"supports":{"version":3,"actions":["start","define","modify","fly"],"events":["pre","get","soon"]}}"#;
+    const EVENTS_AND_ACTIONS: [&str; 9] = [
         "pre-start",
         "pre-stop",
         "pre-define",
@@ -80,7 +83,7 @@ pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
         "get-attributes",
         "get-capabilities",
     ];
-    let reported = [
+    let reported_attributes = [
         "[{\"a\":\"1\"},{\"b\":\"2\"}]",
         "",
         "[{}]",
@@ -88,42 +91,47 @@ pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
         "nonsense",
     ];
     let mut scripts = Vec::new();
-    for (folder, most) in [("callouts", 3), ("notifiers", 2)] {
-        for number in 0..random.usize(..=most) {
-            let manners = format!(
-                "own_type={} capabilities='{}' attributes='{}' refuses={} dies={} says={}",
-                pick(random, &["", "nvidia-700", "nvidia-1000"]),
-                random.choice([FULL, FULL, "", "", PART, "{}"]).unwrap(),
-                pick(random, &reported),
-                random.choice(QUESTIONS).unwrap(),
-                random
-                    .choice(QUESTIONS)
-                    .filter(|_| random.u8(..3) == 0)
-                    .unwrap_or_default(),
-                pick(random, &["", "asked"]),
+    for (folder, max_scripts) in [("callouts", 3), ("notifiers", 2)] {
+        for number in 0..random.usize(..=max_scripts) {
+            let own_type = pick_favouring_first(random, &["", "nvidia-700", "nvidia-1000"]);
+            let capabilities = random
+                .choice([
+                    FULL_CAPABILITIES,
+                    FULL_CAPABILITIES,
+                    "",
+                    "",
+                    PARTIAL_CAPABILITIES,
+                    "{}",
+                ])
+                .unwrap();
+            let attributes = pick_favouring_first(random, &reported_attributes);
+            let refuses = random.choice(EVENTS_AND_ACTIONS).unwrap();
+            let fatal_call = random.choice(EVENTS_AND_ACTIONS).unwrap();
+            let dies = if random.u8(..3) == 0 { fatal_call } else { "" };
+            let says = pick_favouring_first(random, &["", "asked"]);
+            let settings = format!(
+                "own_type={own_type} capabilities='{capabilities}' attributes='{attributes}' \
+                 refuses={refuses} dies={dies} says={says}"
             );
-            scripts.push((
-                format!(
-                    "{}/{folder}/{folder}-{number}",
-                    random.choice(SCRIPT_DIRS).unwrap()
-                ),
-                manners,
-            ));
+            let dir = random.choice(SCRIPT_DIRS).unwrap();
+            scripts.push((format!("{dir}/{folder}/{folder}-{number}"), settings));
         }
     }
     scripts
 }
 
-fn document(random: &mut Rng) -> String {
-    let mut json =
-        json!({"mdev_type": kind(random), "start": pick(random, &["manual", "auto", "never"])});
+fn random_definition(random: &mut Rng) -> String {
+    let mut json = json!({"mdev_type": random_type(random), "start": pick_favouring_first(random, &["manual", "auto", "never"])});
     match random.u8(..20) {
-        0 => return pick(random, &["{", "", "[]", r#"{"mdev_type":"nvidia-700"}"#]).to_owned(),
+        0 => {
+            return pick_favouring_first(random, &["{", "", "[]", r#"{"mdev_type":"nvidia-700"}"#])
+                .to_owned();
+        }
         1 => json["attrs"] = [json!("a"), json!([1]), json!([{}])][random.usize(..3)].clone(),
         2 => json["attrs"] = json!([{"a": 1}]),
         3..12 => {
             json["attrs"] = (0..random.u8(..3))
-                .map(|n| json!({attribute(random): format!("\"é{n}")}))
+                .map(|n| json!({random_attribute(random): format!("\"é{n}")}))
                 .collect()
         }
         _ => json["unknown"] = json!(true),
@@ -131,7 +139,8 @@ fn document(random: &mut Rng) -> String {
     json.to_string()
 }
 
-/// The words of a command, and its standard input. In a form, `?` marks an option that may be left out.
+/// Makes up the words of a command, and its standard input. In a form, `?` marks an option that
+/// may be left out.
 pub fn command(random: &mut Rng) -> (Vec<&'static str>, String) {
     let forms = [
         "mdevctl define -u -p -t -a? -f?",
@@ -162,9 +171,9 @@ pub fn command(random: &mut Rng) -> (Vec<&'static str>, String) {
         }
         let word = word.trim_end_matches('?');
         words.push(word);
-        words.extend(match word {
-            "-u" => Some(pick(random, &UUIDS)),
-            "-p" | "start-parent-mdevs" => Some(pick(
+        let value = match word {
+            "-u" => Some(pick_favouring_first(random, &UUIDS)),
+            "-p" | "start-parent-mdevs" => Some(pick_favouring_first(
                 random,
                 &[
                     PARENTS[0],
@@ -174,13 +183,16 @@ pub fn command(random: &mut Rng) -> (Vec<&'static str>, String) {
                     "0000:99:00.0",
                 ],
             )),
-            "-t" => Some(kind(random)),
-            "-i" => Some(pick(random, &["0", "1", "5"])),
-            "--addattr" => Some(attribute(random)),
+            "-t" => Some(random_type(random)),
+            "-i" => Some(pick_favouring_first(random, &["0", "1", "5"])),
+            "--addattr" => Some(random_attribute(random)),
             "--value" => Some("frame_rate_limiter=0"),
             "--jsonfile" => Some("/dev/stdin"),
             _ => None,
-        });
+        };
+        if let Some(value) = value {
+            words.push(value);
+        }
     }
-    (words, document(random))
+    (words, random_definition(random))
 }

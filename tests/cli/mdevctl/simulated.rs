@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use crate::harness::{Host, REFERENCE, SLICED_GPU, definition};
 use crate::reference::VGPUS;
 
-const OTHER: &str = "5c1d9f04-6b7a-4e83-9d25-0a3f8e61c7b2";
-const HELD: &str = VGPUS[4][2];
+const UNPLANNED_UUID: &str = "5c1d9f04-6b7a-4e83-9d25-0a3f8e61c7b2";
+const MANAGED_UUID: &str = VGPUS[4][2];
 
-/// A host that the stackhpc.linux.vgpu role laid out while it still drew UUIDs at random.
+/// The host is one that the stackhpc.linux.vgpu role laid out while it still drew UUIDs at random.
 #[test]
 fn mdevs_that_were_defined_beforehand_are_listed_as_mdevctl_listed_them() {
     let uuids = [
@@ -20,12 +20,13 @@ fn mdevs_that_were_defined_beforehand_are_listed_as_mdevctl_listed_them() {
         "330be289-ba3f-4416-8c8a-b46ba7e51284",
         "1ba5392c-c61f-4f48-8fb1-4c6b2bbb0673",
     ];
-    let (host, mut listing) = (Host::simulated(""), String::new());
-    for (uuid, [parent, kind, _]) in uuids.iter().zip(VGPUS) {
+    let host = Host::simulated("");
+    let mut listing = String::new();
+    for (uuid, [parent, type_id, _]) in uuids.iter().zip(VGPUS) {
         host.ok(&format!(
-            "mdevctl define --uuid {uuid} --parent {parent} --type {kind}"
+            "mdevctl define --uuid {uuid} --parent {parent} --type {type_id}"
         ));
-        listing += &format!("{uuid} {parent} {kind} manual (defined)\n");
+        listing += &format!("{uuid} {parent} {type_id} manual (defined)\n");
     }
     assert_eq!(host.ok("mdevctl list").stdout, "");
     host.configure(REFERENCE);
@@ -36,10 +37,10 @@ fn mdevs_that_were_defined_beforehand_are_listed_as_mdevctl_listed_them() {
 #[test]
 fn a_held_device_is_not_stopped_even_by_force() {
     let host = Host::reference();
-    host.ok(&format!("sim start-guest render-1 --vgpu {HELD}"));
+    host.ok(&format!("sim start-guest render-1 --vgpu {MANAGED_UUID}"));
     let log = host.driver_log();
     for force in ["", "--force"] {
-        host.run(&format!("mdevctl stop -u {HELD} {force}"))
+        host.run(&format!("mdevctl stop -u {MANAGED_UUID} {force}"))
             .exits(1)
             .says("is in use")
             .says("guest render-1");
@@ -48,9 +49,12 @@ fn a_held_device_is_not_stopped_even_by_force() {
     host.assert_no_harm();
 
     host.ok("sim stop-guest render-1");
-    host.ok(&format!("mdevctl stop -u {HELD}"))
+    host.ok(&format!("mdevctl stop -u {MANAGED_UUID}"))
         .says("guest \"render-1\" names");
-    assert_eq!(host.ok(&format!("mdevctl list -u {HELD}")).stdout, "");
+    assert_eq!(
+        host.ok(&format!("mdevctl list -u {MANAGED_UUID}")).stdout,
+        ""
+    );
 }
 
 /// A process that is killed in its write leaves the simulator's note of what it had open just then.
@@ -59,31 +63,33 @@ fn the_group_is_still_open_when_the_device_is_removed() {
     let host = Host::reference();
     let link = host
         .ok(&format!(
-            "sim read /sys/bus/mdev/devices/{HELD}/iommu_group"
+            "sim read /sys/bus/mdev/devices/{MANAGED_UUID}/iommu_group"
         ))
         .stdout;
     host.ok("sim fault kill remove-vgpu");
     assert_eq!(
-        host.run(&format!("mdevctl stop -u {HELD}")).status.code(),
+        host.run(&format!("mdevctl stop -u {MANAGED_UUID}"))
+            .status
+            .code(),
         None
     );
     let state = fs::read_to_string(host.path("sim/host.json")).unwrap();
     let state: serde_json::Value = serde_json::from_str(&state).unwrap();
-    let open: Vec<_> = state["host"]["open_groups"]
+    let open_groups: Vec<_> = state["host"]["open_groups"]
         .as_object()
         .unwrap()
         .keys()
         .collect();
-    assert_eq!(open, [link.trim().rsplit('/').next().unwrap()]);
+    assert_eq!(open_groups, [link.trim().rsplit('/').next().unwrap()]);
 }
 
 #[test]
 fn a_holder_that_proc_does_not_tie_to_the_device_is_found_too() {
     let host = Host::reference();
     host.ok(&format!(
-        "sim start-process dpdk --vgpu {HELD} --closed-group"
+        "sim start-process dpdk --vgpu {MANAGED_UUID} --closed-group"
     ));
-    host.run(&format!("mdevctl stop -u {HELD}"))
+    host.run(&format!("mdevctl stop -u {MANAGED_UUID}"))
         .exits(1)
         .says("likely one of: dpdk");
     host.ok(&format!("mdevctl stop -u {}", VGPUS[5][2]));
@@ -91,41 +97,44 @@ fn a_holder_that_proc_does_not_tie_to_the_device_is_found_too() {
 }
 
 #[test]
-fn it_warns_of_exactly_those_changes_that_the_next_apply_undoes() {
+fn the_stand_in_warns_of_exactly_those_changes_that_the_next_apply_undoes() {
     let host = Host::reference();
-    let state = || {
+    let listings = || {
         [
             host.ok("mdevctl list").stdout,
             host.ok("mdevctl list --defined --verbose").stdout,
         ]
     };
-    for (command, undoing) in [
-        (format!("stop -u {HELD}"), Some("create")),
-        (format!("undefine -u {HELD}"), Some("define")),
-        (format!("modify -u {HELD} --auto"), Some("set")),
+    for (command, undoing_verb) in [
+        (format!("stop -u {MANAGED_UUID}"), Some("create")),
+        (format!("undefine -u {MANAGED_UUID}"), Some("define")),
+        (format!("modify -u {MANAGED_UUID} --auto"), Some("set")),
         (
-            format!("modify -u {HELD} --manual -t nvidia-696"),
+            format!("modify -u {MANAGED_UUID} --manual -t nvidia-696"),
             Some("set"),
         ),
         (
-            format!("define -u {OTHER} -p 0000:65:00.6 -t nvidia-697"),
+            format!("define -u {UNPLANNED_UUID} -p 0000:65:00.6 -t nvidia-697"),
             Some("delete"),
         ),
-        (format!("modify -u {HELD} --addattr note --value 1"), None),
+        (
+            format!("modify -u {MANAGED_UUID} --addattr note --value 1"),
+            None,
+        ),
     ] {
-        let before = state();
-        let ran = host.ok(&format!("mdevctl {command}"));
-        let changed = state();
-        assert_ne!(changed, before, "{ran}");
+        let before = listings();
+        let output = host.ok(&format!("mdevctl {command}"));
+        let changed = listings();
+        assert_ne!(changed, before, "{output}");
         host.ok("apply");
-        if let Some(verb) = undoing {
-            ran.says(&format!(
+        if let Some(verb) = undoing_verb {
+            output.says(&format!(
                 "manages {SLICED_GPU}: its daemon, or the next `vgpuctl apply`, will {verb} "
             ));
-            assert_eq!(state(), before, "{command}");
+            assert_eq!(listings(), before, "{command}");
         } else {
-            assert!(!ran.stderr.contains("WARN"), "{ran}");
-            assert_eq!(state(), changed, "{command}");
+            assert!(!output.stderr.contains("WARN"), "{output}");
+            assert_eq!(listings(), changed, "{command}");
         }
     }
 }
@@ -135,54 +144,50 @@ fn a_started_mdev_is_warned_of_unless_the_layout_has_a_place_for_it() {
     let host = Host::converged("", &definition(SLICED_GPU, "vgpus = { A100D-20C = 1 }"));
     let start = |parent: &str| {
         host.ok(&format!(
-            "mdevctl start -u {OTHER} -p {parent} -t nvidia-696"
+            "mdevctl start -u {UNPLANNED_UUID} -p {parent} -t nvidia-696"
         ))
     };
-    start("0000:65:00.5").says(&format!("will remove {OTHER}"));
+    start("0000:65:00.5").says(&format!("will remove {UNPLANNED_UUID}"));
     host.ok("apply");
-    assert!(!host.ok("mdevctl list").stdout.contains(OTHER));
+    assert!(!host.ok("mdevctl list").stdout.contains(UNPLANNED_UUID));
 
-    host.ok(&format!("mdevctl stop -u {HELD}"));
+    host.ok(&format!("mdevctl stop -u {MANAGED_UUID}"));
     assert!(!start("0000:65:00.4").stderr.contains("WARN"));
     host.ok("apply");
-    host.ok("mdevctl list").prints(OTHER);
+    host.ok("mdevctl list").prints(UNPLANNED_UUID);
 
     host.ok(&format!("unmanage {SLICED_GPU}"));
-    assert!(
-        !host
-            .ok(&format!("mdevctl stop -u {OTHER}"))
-            .stderr
-            .contains("WARN")
-    );
+    let stopped = host.ok(&format!("mdevctl stop -u {UNPLANNED_UUID}"));
+    assert!(!stopped.stderr.contains("WARN"));
 }
 
 #[test]
 fn attributes_reach_the_driver_and_a_bad_one_takes_the_mdev_away_again() {
     let host = Host::simulated("--gpu t4@0000:3b:00.0");
     let types = host.ok("mdevctl types --dumpjson").json();
-    let kind = types[0]["0000:3b:00.0"][0]
+    let type_id = types[0]["0000:3b:00.0"][0]
         .as_object()
         .unwrap()
         .keys()
         .next()
         .unwrap();
     host.ok(&format!(
-        "mdevctl define -u {OTHER} -p 0000:3b:00.0 -t {kind}"
+        "mdevctl define -u {UNPLANNED_UUID} -p 0000:3b:00.0 -t {type_id}"
     ));
     host.ok(&format!(
-        "mdevctl modify -u {OTHER} --addattr nvidia/vgpu_params --value enable_uvm=1,"
+        "mdevctl modify -u {UNPLANNED_UUID} --addattr nvidia/vgpu_params --value enable_uvm=1,"
     ));
-    host.ok(&format!("mdevctl start -u {OTHER}"));
+    host.ok(&format!("mdevctl start -u {UNPLANNED_UUID}"));
     host.ok(&format!(
-        "sim read /sys/bus/mdev/devices/{OTHER}/nvidia/vgpu_params"
+        "sim read /sys/bus/mdev/devices/{UNPLANNED_UUID}/nvidia/vgpu_params"
     ))
     .prints("enable_uvm=1");
 
-    host.ok(&format!("mdevctl stop -u {OTHER}"));
+    host.ok(&format!("mdevctl stop -u {UNPLANNED_UUID}"));
     host.ok(&format!(
-        "mdevctl modify -u {OTHER} --addattr absent --value 1"
+        "mdevctl modify -u {UNPLANNED_UUID} --addattr absent --value 1"
     ));
-    host.run(&format!("mdevctl start -u {OTHER}"))
+    host.run(&format!("mdevctl start -u {UNPLANNED_UUID}"))
         .exits(1)
         .says("Invalid attribute 'absent'");
     assert_eq!(host.ok("mdevctl list").stdout, "");
@@ -207,7 +212,7 @@ fn on_the_550_branch_an_mdev_that_is_started_from_its_definition_has_its_slot() 
         .stdout
     };
     assert_eq!(uuids.len(), 4);
-    // The first is the 24Q, whose guest starts last.
+    // The first mdev is the 24Q, whose guest starts last.
     for uuid in uuids[1..].iter().rev() {
         let before = params(uuid);
         assert!(
@@ -240,21 +245,25 @@ fn scripts_are_logged_and_never_run() {
 }
 
 #[test]
-fn it_neither_waits_for_the_writer_nor_lists_what_was_set_aside() {
+fn the_stand_in_neither_waits_for_the_writer_nor_lists_what_was_set_aside() {
     let host = Host::reference();
     let writer = File::open(host.path("run/vgpuctl/writer.lock")).unwrap();
     writer.lock().unwrap();
-    let aside = format!("var/lib/vgpuctl/mdevctl-aside.v1/0000:65:00.6/{OTHER}");
-    host.write(&aside, r#"{"mdev_type": "nvidia-697", "start": "manual"}"#);
+    let set_aside_file = format!("var/lib/vgpuctl/mdevctl-aside.v1/0000:65:00.6/{UNPLANNED_UUID}");
+    host.write(
+        &set_aside_file,
+        r#"{"mdev_type": "nvidia-697", "start": "manual"}"#,
+    );
     assert_eq!(
         host.ok("mdevctl list --defined").stdout.lines().count(),
         VGPUS.len()
     );
-    host.run(&format!("mdevctl undefine -u {OTHER}")).exits(1);
+    host.run(&format!("mdevctl undefine -u {UNPLANNED_UUID}"))
+        .exits(1);
     for verb in ["stop", "start", "modify --auto", "undefine"] {
-        host.ok(&format!("mdevctl {verb} -u {HELD}"));
+        host.ok(&format!("mdevctl {verb} -u {MANAGED_UUID}"));
     }
-    assert!(host.path(&aside).exists());
+    assert!(host.path(&set_aside_file).exists());
 }
 
 #[test]
