@@ -1,4 +1,5 @@
-//! The README and the docs: their transcripts are run, and their configs, command lines and links are checked.
+//! These tests run the transcripts of the README and the docs, and check their configs, command
+//! lines and links.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,14 @@ use crate::running::Daemon;
 
 const START_DAEMON: &str = " 2>daemon.log & sleep 1";
 
+/// A command of a transcript, with the output that the page shows for it.
+#[derive(Clone)]
+struct TranscriptStep {
+    command: String,
+    output: String,
+}
+
+/// Reads every page, and gives its path and its text.
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = ["docs", "docs/guides", "docs/reference"]
         .into_iter()
@@ -23,46 +32,58 @@ fn pages() -> Vec<(PathBuf, String)> {
         .collect()
 }
 
-fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+fn code_blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     let fenced = page.split("```").skip(1).step_by(2);
     fenced
         .filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'))
         .collect()
 }
 
-/// Each command, with what it prints. One goes on for as long as a quote is open.
-fn steps(page: &str) -> Vec<(String, String)> {
-    let mut steps: Vec<(String, String)> = Vec::new();
-    for line in blocks(page, "console")
+/// Parses a page's `console` blocks. A command goes on for as long as a quote is open.
+fn parse_transcript(page: &str) -> Vec<TranscriptStep> {
+    let mut steps = Vec::new();
+    for line in code_blocks(page, "console")
         .iter()
         .flat_map(|block| block.lines())
     {
-        match (line.strip_prefix("$ "), steps.last_mut()) {
-            (Some(command), _) => steps.push((command.to_owned(), String::new())),
-            (None, Some((command, _))) if command.matches('\'').count() % 2 == 1 => {
-                *command += line
-            }
-            (None, last) => last.unwrap().1 += &format!("{line}\n"),
+        if let Some(command) = line.strip_prefix("$ ") {
+            steps.push(TranscriptStep {
+                command: command.to_owned(),
+                output: String::new(),
+            });
+            continue;
+        }
+        let step = steps.last_mut().unwrap();
+        let has_open_quote = step.command.matches('\'').count() % 2 == 1;
+        if has_open_quote {
+            step.command += line;
+        } else {
+            step.output += &format!("{line}\n");
         }
     }
     steps
 }
 
-/// Without what differs from run to run under a daemon: times, the user, and a partition's UUIDs.
-fn lasting(text: &str) -> String {
+/// Masks what differs from run to run under a daemon: times, the user, and a partition's UUIDs.
+fn mask_varying_text(text: &str) -> String {
     let varying = Regex::new(r"\d{4}-\d\d-\d\dT[\d:]+Z|, of [\w-]+\)|[0-9a-f-]{36}").unwrap();
     varying.replace_all(text, "*").into_owned()
 }
 
-fn follow(steps: &[(String, String)]) {
-    let (host, mut daemon) = (Host::bare("--sim"), None);
+fn check_transcript(steps: &[TranscriptStep]) {
+    let host = Host::bare("--sim");
+    let mut daemon = None;
     std::os::unix::fs::symlink(checkout().join("config"), host.path("../config")).unwrap();
     let path = format!(
         "{}:{}",
         Path::new(BINARY).parent().unwrap().display(),
         std::env::var("PATH").unwrap()
     );
-    for (command, expected) in steps {
+    for TranscriptStep {
+        command,
+        output: expected,
+    } in steps
+    {
         let mut shell = host.program("sh");
         shell.env("PATH", &path).arg("-c");
         if let Some(name) = command.strip_prefix("cat ") {
@@ -73,80 +94,84 @@ fn follow(steps: &[(String, String)]) {
                 "converged",
             ));
         } else {
-            let ran = run(shell.arg(command));
+            let result = run(shell.arg(command));
             // A transcript has stderr only where that is all there is.
-            let said = ran
+            let stderr = result
                 .stderr
                 .split_once("no real GPU is touched\n")
-                .map_or(&*ran.stderr, |(_, rest)| rest);
-            let shown = if ran.stdout.is_empty() && !ran.status.success() {
-                said
+                .map_or(&*result.stderr, |(_, rest)| rest);
+            let shown = if result.stdout.is_empty() && !result.status.success() {
+                stderr
             } else {
-                &ran.stdout
+                &result.stdout
             };
-            let [shown, expected] = [shown, expected].map(|text| {
+            let comparable = |text: &str| {
                 if daemon.is_some() {
-                    lasting(text)
+                    mask_varying_text(text)
                 } else {
                     text.to_owned()
                 }
-            });
-            assert_eq!(shown.trim_end(), expected.trim_end(), "{ran}");
+            };
+            assert_eq!(
+                comparable(shown).trim_end(),
+                comparable(expected).trim_end(),
+                "{result}"
+            );
         }
     }
 }
 
 #[test]
 fn each_transcript_shows_what_its_commands_print() {
-    let readme = steps(&fs::read_to_string(checkout().join("README.md")).unwrap());
+    let readme = parse_transcript(&fs::read_to_string(checkout().join("README.md")).unwrap());
     let transcripts: Vec<_> = pages()
         .iter()
-        .map(|(_, page)| steps(page))
+        .map(|(_, page)| parse_transcript(page))
         .filter(|steps| !steps.is_empty())
         .collect();
     assert!(transcripts.len() > 5);
-    for own in transcripts {
+    for steps in transcripts {
         // A page that makes no host of its own goes on from the README's.
-        follow(&if own[0].0.contains("sim init") {
-            own
+        if steps[0].command.contains("sim init") {
+            check_transcript(&steps);
         } else {
-            [readme.clone(), own].concat()
-        });
+            check_transcript(&[readme.clone(), steps].concat());
+        }
     }
 }
 
 #[test]
 fn each_config_is_valid_and_each_command_line_has_only_options_that_exist() {
-    let (host, call) = (
-        Host::simulated(""),
-        Regex::new(r"(?m)^(?:sudo )?vgpuctl ([^#|>\n]*)").unwrap(),
-    );
-    let mut counts = [0; 2];
+    let host = Host::simulated("");
+    let command_pattern = Regex::new(r"(?m)^(?:sudo )?vgpuctl ([^#|>\n]*)").unwrap();
+    let mut config_count = 0;
+    let mut command_count = 0;
     for (_, page) in pages() {
-        for config in blocks(&page, "toml") {
+        for config in code_blocks(&page, "toml") {
             host.configure(config);
             host.ok("validate --offline");
-            counts[0] += 1;
+            config_count += 1;
         }
-        for found in blocks(&page, "sh")
+        for captures in code_blocks(&page, "sh")
             .into_iter()
-            .flat_map(|block| call.captures_iter(block))
+            .flat_map(|block| command_pattern.captures_iter(block))
         {
-            let own = found[1].split(" -- ").next().unwrap();
-            let sim = if own.contains("--sim") {
+            let arguments = captures[1].split(" -- ").next().unwrap();
+            let sim_option = if arguments.contains("--sim") {
                 ""
             } else {
                 "--sim host"
             };
             run(host
                 .program(BINARY)
-                .args(format!("{sim} {own} --help").split_whitespace()))
+                .args(format!("{sim_option} {arguments} --help").split_whitespace()))
             .exits(0)
             .prints("Usage");
-            counts[1] += 1;
+            command_count += 1;
         }
     }
-    assert!(counts.iter().all(|count| *count > 3), "{counts:?}");
+    assert!(config_count > 3, "{config_count} configs");
+    assert!(command_count > 3, "{command_count} command lines");
 }
 
 #[test]
@@ -160,22 +185,25 @@ fn each_link_leads_to_a_file_and_a_heading() {
         kept.to_lowercase().replace(' ', "-")
     };
     for (path, page) in pages() {
-        for found in link.captures_iter(&page) {
-            let target = if found[1].is_empty() {
+        for captures in link.captures_iter(&page) {
+            let target = if captures[1].is_empty() {
                 path.clone()
             } else {
-                path.with_file_name(&found[1])
+                path.with_file_name(&captures[1])
             };
-            let has = |wanted: &str| {
+            let has_heading = |wanted: &str| {
                 fs::read_to_string(&target)
                     .unwrap()
                     .lines()
                     .any(|line| line.starts_with('#') && anchor(line) == wanted)
             };
             assert!(
-                target.exists() && found.get(2).is_none_or(|own| has(own.as_str())),
+                target.exists()
+                    && captures
+                        .get(2)
+                        .is_none_or(|fragment| has_heading(fragment.as_str())),
                 "{path:?}: {}",
-                &found[0]
+                &captures[0]
             );
         }
     }

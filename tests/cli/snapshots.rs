@@ -1,4 +1,5 @@
-//! What each verb prints, as text and as JSON, and the metrics. A change that moves only code leaves these as they are.
+//! Snapshots of what each verb prints, as text and as JSON, and of the metrics. A change that only
+//! moves code leaves them as they are.
 //!
 //! `INSTA_UPDATE=always cargo test --test cli snapshots` rewrites the files in `snapshots/`.
 
@@ -7,12 +8,13 @@ use std::collections::BTreeSet;
 use nix::unistd::{Uid, User};
 use regex_lite::{Captures, Regex};
 
+use crate::api::poll_until;
 use crate::harness::{Host, REFERENCE, Ran, run};
-use crate::http::{Api, eventually};
+use crate::http::Api;
 use crate::pools::{LAB, serve};
 
-/// Commands that run in order on one simulated host.
-struct Script {
+/// Commands that run in order on one simulated host, and whose output is compared with a snapshot.
+struct SnapshotScript {
     name: &'static str,
     init_arguments: &'static str,
     config: &'static [&'static str],
@@ -20,8 +22,8 @@ struct Script {
     commands: &'static [&'static str],
 }
 
-/// These are in the host's directory, for the commands to read.
-const FILES: [(&str, &str); 6] = [
+/// These files are put in the host's directory, for the commands to read.
+const INPUT_FILES: [(&str, &str); 6] = [
     (
         "quarters.toml",
         "[[vgpu_definitions]]\npci_address = '17:00.0'\nequal_vgpus = 4\n",
@@ -45,7 +47,7 @@ const FILES: [(&str, &str); 6] = [
     ("nova.conf", "[devices]\nenabled_mdev_types = nvidia-697\n"),
 ];
 
-const DEFINITIONS: Script = Script {
+const DEFINITIONS: SnapshotScript = SnapshotScript {
     name: "definitions",
     init_arguments: "",
     config: &[REFERENCE],
@@ -84,7 +86,7 @@ const DEFINITIONS: Script = Script {
     ],
 };
 
-const NOVA: Script = Script {
+const NOVA: SnapshotScript = SnapshotScript {
     name: "nova",
     init_arguments: "",
     config: &[
@@ -105,7 +107,7 @@ const NOVA: Script = Script {
     ],
 };
 
-const MIGRATING: Script = Script {
+const MIGRATING: SnapshotScript = SnapshotScript {
     name: "migrating",
     init_arguments: "--interface vfio",
     config: &[""],
@@ -123,7 +125,7 @@ const MIGRATING: Script = Script {
     ],
 };
 
-const MDEVCTL: Script = Script {
+const MDEVCTL: SnapshotScript = SnapshotScript {
     name: "mdevctl",
     init_arguments: "--gpu t4@0000:17:00.0",
     config: &["[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 2\n"],
@@ -131,7 +133,7 @@ const MDEVCTL: Script = Script {
     commands: &["apply", "mdevctl list", "mdevctl list --defined --dumpjson"],
 };
 
-const JOBS: Script = Script {
+const JOBS: SnapshotScript = SnapshotScript {
     name: "jobs",
     init_arguments: "--gpu t4@0000:17:00.0",
     config: &[""],
@@ -146,7 +148,7 @@ const JOBS: Script = Script {
     ],
 };
 
-const POOLS: Script = Script {
+const POOLS: SnapshotScript = SnapshotScript {
     name: "pools",
     init_arguments: "--gpu a30@0000:17:00.0",
     config: &[LAB],
@@ -176,7 +178,7 @@ const POOLS: Script = Script {
     ],
 };
 
-const SHARES: Script = Script {
+const SHARES: SnapshotScript = SnapshotScript {
     name: "shares",
     init_arguments: "--interface compute --gpu a30@0000:17:00.0 --gpu t4@0000:3b:00.0",
     config: &[LAB],
@@ -192,7 +194,7 @@ const SHARES: Script = Script {
     ],
 };
 
-const SCRIPTS: [&Script; 7] = [
+const SCRIPTS: [&SnapshotScript; 7] = [
     &DEFINITIONS,
     &NOVA,
     &MIGRATING,
@@ -202,7 +204,7 @@ const SCRIPTS: [&Script; 7] = [
     &SHARES,
 ];
 
-fn replace(text: &str, pattern: &str, replacement: &str) -> String {
+fn replace_matches(text: &str, pattern: &str, replacement: &str) -> String {
     Regex::new(pattern)
         .unwrap()
         .replace_all(text, replacement)
@@ -219,49 +221,52 @@ fn without_user(text: &str) -> String {
         .into_iter()
         .chain(login.map(Uid::from_raw));
     let names = uids.filter_map(name).collect::<Vec<_>>().join("|");
-    let nameless = replace(text, &format!(r"\b({names})( as ({names}))?\b"), "USER");
+    let nameless = replace_matches(text, &format!(r"\b({names})( as ({names}))?\b"), "USER");
     if nameless == text {
         nameless
     } else {
-        replace(&nameless, r"(\S) {2,}", "$1  ")
+        replace_matches(&nameless, r"(\S) {2,}", "$1  ")
     }
 }
 
-/// Takes out what differs from one run to the next. Under a daemon the UUIDs do, so each gets the number of its first
-/// appearance.
+/// Takes out what differs from one run to the next. Under a daemon the UUIDs differ too, so each
+/// gets the number of its first appearance.
 fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
     let scratch = host.path("").parent().unwrap().display().to_string();
     let mut text = text.replace(&scratch, "DIR");
-    text = replace(
+    text = replace_matches(
         &text,
         r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?Z?",
         "TIME",
     );
-    text = replace(&text, r"run-[0-9a-f]{8}(:[0-9a-f]{8})?", "run-NAME");
-    text = replace(&text, r"(_timestamp_seconds(\{.*\})?) .*", "$1 TIME");
+    text = replace_matches(&text, r"run-[0-9a-f]{8}(:[0-9a-f]{8})?", "run-NAME");
+    text = replace_matches(&text, r"(_timestamp_seconds(\{.*\})?) .*", "$1 TIME");
     text = text.replace(env!("CARGO_PKG_VERSION"), "VERSION");
     if !has_daemon {
         return text;
     }
     let mut uuids: Vec<String> = Vec::new();
-    let number = |found: &Captures<'_>| {
-        if !uuids.iter().any(|uuid| *uuid == found[0]) {
-            uuids.push(found[0].to_owned());
-        }
-        format!(
-            "UUID-{}",
-            uuids.iter().position(|uuid| *uuid == found[0]).unwrap()
-        )
+    let numbered_uuid = |captures: &Captures<'_>| {
+        let uuid = &captures[0];
+        let index = match uuids.iter().position(|seen| seen == uuid) {
+            Some(index) => index,
+            None => {
+                uuids.push(uuid.to_owned());
+                uuids.len() - 1
+            }
+        };
+        format!("UUID-{index}")
     };
     Regex::new(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
         .unwrap()
-        .replace_all(&text, number)
+        .replace_all(&text, numbered_uuid)
         .into_owned()
 }
 
-/// Whether a command has to wait for the daemon depends on how soon that is done, so the line that says so is left out.
-fn transcript_of(command: &str, ran: &Ran) -> String {
-    let stderr = ran
+/// Formats a command with its output and exit status. The line about waiting for the daemon is
+/// left out, because it depends on the daemon's speed.
+fn transcript_of(command: &str, output: &Ran) -> String {
+    let stderr = output
         .stderr
         .lines()
         .filter(|line| !line.starts_with("simulated host in"));
@@ -269,8 +274,8 @@ fn transcript_of(command: &str, ran: &Ran) -> String {
     let stderr: String = stderr.map(|line| format!("! {line}\n")).collect();
     without_user(&format!(
         "$ {command}\n{}{stderr}[{}]\n\n",
-        ran.stdout,
-        ran.status.code().unwrap()
+        output.stdout,
+        output.status.code().unwrap()
     ))
 }
 
@@ -280,11 +285,13 @@ fn assert_snapshot(name: &str, text: &str) {
     });
 }
 
-impl Script {
+impl SnapshotScript {
     fn host(&self) -> Host {
         let host = Host::simulated(self.init_arguments);
         host.configure(&self.config.concat());
-        FILES.iter().for_each(|(name, text)| host.write(name, text));
+        for (name, text) in INPUT_FILES {
+            host.write(name, text);
+        }
         host
     }
 
@@ -293,7 +300,7 @@ impl Script {
             let host = self.host();
             let _daemon = self.has_daemon.then(|| serve(&host));
             let transcript = |command: &&str| {
-                // No cloud of the developer's may be in sight.
+                // The environment is cleared so that no command finds a cloud of the developer's.
                 let command = format!("{option}{command}");
                 transcript_of(&command, &run(host.command(&command).env_clear()))
             };
@@ -341,14 +348,10 @@ fn shares() {
     SHARES.check();
 }
 
-/// Gives the metrics once they have this text.
-fn metrics_with(host: &Host, api: &Api, sample: &str) -> String {
-    let scrape = || {
-        Some(api.get("/metrics").text)
-            .filter(|text| text.contains(sample))
-            .ok_or(sample)
-    };
-    normalise(host, &eventually(scrape), true)
+/// Gives the normalised metrics once they contain `sample`.
+fn wait_for_metrics(host: &Host, api: &Api, sample: &str) -> String {
+    let metrics = poll_until(|| api.get("/metrics").text, |text| text.contains(sample));
+    normalise(host, &metrics, true)
 }
 
 #[test]
@@ -362,7 +365,7 @@ fn metrics() {
     host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584");
     assert_snapshot(
         "metrics-of-a-pool",
-        &metrics_with(&host, &api, "vgpuctl_vgpu_licensed{"),
+        &wait_for_metrics(&host, &api, "vgpuctl_vgpu_licensed{"),
     );
 
     let host = SHARES.host();
@@ -372,7 +375,7 @@ fn metrics() {
     host.ok("sim start-container train --device vgpuctl.io/share=mps --memory-mib 100");
     assert_snapshot(
         "metrics-of-a-share",
-        &metrics_with(&host, &api, "vgpuctl_container_memory_used_bytes{"),
+        &wait_for_metrics(&host, &api, "vgpuctl_container_memory_used_bytes{"),
     );
 }
 
@@ -407,11 +410,11 @@ fn each_verb_is_in_a_script() {
     let host = Host::bare("--sim");
     let mut verbs = BTreeSet::new();
     for verb in verbs_in(&host.ok("--help").stdout) {
-        let inner = verbs_in(&host.ok(&format!("{verb} --help")).stdout);
-        if inner.is_empty() || verb == "sim" || verb == "mdevctl" {
+        let subverbs = verbs_in(&host.ok(&format!("{verb} --help")).stdout);
+        if subverbs.is_empty() || verb == "sim" || verb == "mdevctl" {
             verbs.insert(verb);
         } else {
-            verbs.extend(inner.iter().map(|inner| format!("{verb} {inner}")));
+            verbs.extend(subverbs.iter().map(|subverb| format!("{verb} {subverb}")));
         }
     }
     assert!(

@@ -1,15 +1,15 @@
-//! Pools on drivers and runtimes that have their own ways.
+//! Pools on drivers and runtimes that need special handling.
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
 
 use super::{LAB, lab, serve};
+use crate::api::poll_until;
 use crate::harness::{Host, each};
 use crate::http::eventually;
 
 const A100: &str = "--gpu a100-80gb@0000:17:00.0";
 
-fn mode_changes(host: &Host) -> usize {
+fn count_mig_mode_changes(host: &Host) -> usize {
     host.driver_log()
         .to_string()
         .matches("nvmlDeviceSetMigMode")
@@ -21,10 +21,10 @@ fn on_the_535_branch_mig_mode_is_turned_on_for_a_share_and_not_for_joining_a_poo
     let (host, _daemon, _) = lab(&format!("{A100} --interface compute --driver 535"), "");
     host.ok("share create weighted --percent 20 --memory 1GiB --policy 4");
     host.ok("share remove weighted");
-    assert_eq!(mode_changes(&host), 0);
+    assert_eq!(count_mig_mode_changes(&host), 0);
     host.ok("share create a --percent 20 --memory 1GiB")
         .prints("28% hardware");
-    assert_eq!(mode_changes(&host), 1);
+    assert_eq!(count_mig_mode_changes(&host), 1);
 }
 
 #[test]
@@ -32,13 +32,13 @@ fn on_the_535_branch_mig_mode_is_turned_on_for_a_vgpu_that_needs_it_and_for_no_o
     let (host, _daemon, _) = lab(&format!("{A100} --driver 535"), "");
     host.ok("partition create sliced --size 1 --type A100D-40C");
     host.ok("partition remove sliced");
-    assert_eq!(mode_changes(&host), 0);
+    assert_eq!(count_mig_mode_changes(&host), 0);
     host.ok("partition create first --size 2 --type A100D-2-20C");
     host.ok("partition create second --size 1 --type A100D-2-20C");
     host.ok("partition create third --size 1 --type A100D-1-10C");
     host.run("partition create fourth --size 1 --type A100D-1-10C")
         .exits(1);
-    assert_eq!(mode_changes(&host), 1);
+    assert_eq!(count_mig_mode_changes(&host), 1);
     host.assert_no_harm();
 }
 
@@ -58,18 +58,14 @@ fn a_share_falls_back_to_mps_where_mig_mode_needs_a_reboot_and_says_so() {
             assert_eq!(each(&share["problems"], "code"), ["mig-unavailable"]);
         }
 
-        // No change of mode is left pending, which would take the GPU from them.
+        // No change of mode is left pending, which would take the GPU from the shares.
         daemon.stop(Signal::SIGTERM);
         host.ok("sim reboot");
         let (_daemon, api) = serve(&host);
-        eventually(|| {
-            let all: Value = api.get("/v1/shares").is(200);
-            if each(&all["shares"], "state") == ["active"; 2] {
-                Ok(())
-            } else {
-                Err(all)
-            }
-        });
+        poll_until(
+            || api.get("/v1/shares").is(200),
+            |listing| each(&listing["shares"], "state") == ["active"; 2],
+        );
     }
 }
 
@@ -77,7 +73,7 @@ fn a_share_falls_back_to_mps_where_mig_mode_needs_a_reboot_and_says_so() {
 fn a_pool_on_the_550_branch_mixes_sizes_and_every_guest_starts() {
     let (host, _daemon, _) = lab("--gpu a40@0000:17:00.0 --driver 550", "");
     let mut devices = Vec::new();
-    // Left to the driver, the small one would start in slot 0, which one of the large ones needs.
+    // The driver by itself would start the small vGPU in slot 0, which a large one needs.
     for (name, size) in [("large", 16), ("other", 16), ("small", 4)] {
         let partition = host.json(
             &format!("partition create {name} --size 1 --type A40-{size}Q"),
@@ -104,11 +100,11 @@ fn podman_5_5_finds_a_share_and_no_copy_outlasts_the_share() {
     host.run(start).exits(1).says("does not exist");
 
     host.lose_databases();
-    let _served = serve(&host);
+    let _daemon = serve(&host);
     let copy = host.path("etc/cdi/vgpuctl.io-share_a.json");
     eventually(|| {
         if copy.exists() {
-            Err(json!("the copy is still there"))
+            Err("the copy is still there")
         } else {
             Ok(())
         }

@@ -1,4 +1,4 @@
-//! Partitions.
+//! The creation, repair and removal of a pool's partitions.
 
 use reqwest::Method;
 use serde_json::json;
@@ -11,19 +11,15 @@ use crate::http::eventually;
 fn a_partition_is_created_held_refused_reset_and_removed() {
     for interface in ["mdev", "vfio"] {
         let (host, _daemon, api) = lab(&format!("--interface {interface}"), "");
-        let made = host.json(
+        let partition = host.json(
             "partition create render --type a100d-2-20c --size 4 --groups 2",
             0,
         );
-        assert_eq!(
-            (&made["ready_state"], &made["operation_state"]),
-            (&json!("PS_ACTIVE"), &json!("POS_IDLE"))
-        );
-        let (vfs, config) = (
-            each(&made["devices"], "parent"),
-            host.json("partition config render", 0),
-        );
-        let hostdevs = |xml: &str| {
+        assert_eq!(partition["ready_state"], "PS_ACTIVE");
+        assert_eq!(partition["operation_state"], "POS_IDLE");
+        let vfs = each(&partition["devices"], "parent");
+        let config = host.json("partition config render", 0);
+        let count_hostdevs = |xml: &str| {
             roxmltree::Document::parse(&format!("<a>{xml}</a>"))
                 .unwrap()
                 .root_element()
@@ -31,13 +27,9 @@ fn a_partition_is_created_held_refused_reset_and_removed() {
                 .filter(|node| node.has_tag_name("hostdev"))
                 .count()
         };
-        assert_eq!(
-            each(&config["groups"], "xml")
-                .into_iter()
-                .map(hostdevs)
-                .collect::<Vec<_>>(),
-            [2, 2]
-        );
+        let group_xmls = each(&config["groups"], "xml");
+        let group_sizes: Vec<_> = group_xmls.into_iter().map(count_hostdevs).collect();
+        assert_eq!(group_sizes, [2, 2]);
         assert_eq!(
             host.ok("partition config render --group 1").stdout,
             config["groups"][1]["xml"]
@@ -58,7 +50,7 @@ fn a_partition_is_created_held_refused_reset_and_removed() {
         host.ok("sim delete-guest render-1");
         assert_eq!(
             host.json("partition reset render", 0)["devices"],
-            made["devices"]
+            partition["devices"]
         );
         assert_ne!(host.driver_log(), log);
         host.ok("status --check").prints("pool lab");
@@ -76,12 +68,12 @@ fn a_partition_is_created_held_refused_reset_and_removed() {
 #[test]
 fn devices_can_be_named_and_what_cannot_be_had_is_refused_with_its_reason() {
     let (host, _daemon, api) = lab("", "");
-    let made = host.json(
+    let partition = host.json(
         &format!("partition create a --type A100D-20C --device 0000:65:00.6 --device {MIG_GPU}=A100D-3-40C"),
         0,
     );
     assert_eq!(
-        each(&made["devices"], "parent"),
+        each(&partition["devices"], "parent"),
         ["0000:65:00.6", "0000:17:00.4"]
     );
     for (requirements, status, code, text) in [
@@ -136,12 +128,13 @@ fn devices_can_be_named_and_what_cannot_be_had_is_refused_with_its_reason() {
             .refuses(status, code);
         assert!(message.contains(text), "{message}");
     }
-    let free = api.get("/v1/devices").is(200)["entries"][1]["types"].take();
+    let offered_types = api.get("/v1/devices").is(200)["entries"][1]["types"].take();
     assert!(
-        items(&free)
+        items(&offered_types)
             .iter()
-            .any(|kind| kind["type_name"] == "GRID A100D-20C" && kind["available"] == 3),
-        "{free}"
+            .any(|vgpu_type| vgpu_type["type_name"] == "GRID A100D-20C"
+                && vgpu_type["available"] == 3),
+        "{offered_types}"
     );
 }
 
@@ -149,12 +142,12 @@ fn devices_can_be_named_and_what_cannot_be_had_is_refused_with_its_reason() {
 fn a_partition_heals_and_its_status_counts_the_resets() {
     let (host, _daemon, api) = lab("", "max_auto_resets = 1\nfatal_xids = [31]");
     let device = host.json("partition create a --type A100D-1-10C", 0)["devices"][0].take();
-    let status_once = |ready: &str, resets: u32| {
+    let wait_for_status = |ready: &str, resets: u32| {
         eventually(|| {
             let status = api.get("/v1/partitions/a/status").is(200)["status"].take();
-            let is_so =
+            let is_expected =
                 status["ready_state"] == ready && status["auto_reset_retry_count"] == resets;
-            if is_so && status["operation_state"] != "POS_RESETTING" {
+            if is_expected && status["operation_state"] != "POS_RESETTING" {
                 Ok(status)
             } else {
                 Err(status)
@@ -165,10 +158,10 @@ fn a_partition_heals_and_its_status_counts_the_resets() {
         "sim write /sys/bus/mdev/devices/{}/remove 1",
         device["uuid"].as_str().unwrap()
     ));
-    assert_eq!(status_once("PS_ACTIVE", 1)["max_auto_reset_retries"], 1);
+    assert_eq!(wait_for_status("PS_ACTIVE", 1)["max_auto_reset_retries"], 1);
     host.ok(&format!("sim fault xid 31 --gpu {MIG_GPU}"));
     assert!(
-        status_once("PS_ERROR", 1)["errors"]
+        wait_for_status("PS_ERROR", 1)["errors"]
             .to_string()
             .contains("Xid 31")
     );
@@ -198,13 +191,8 @@ fn a_pool_s_devices_return_at_boot_without_the_daemon_and_nova_never_sees_them()
     host.ok("sim reboot");
     host.ok("apply");
     assert_eq!(host.json("status", 0)["gpus"][0]["vgpus"][0]["uuid"], uuid);
-    assert!(
-        !host
-            .ok("inventory")
-            .prints("0000_65_00")
-            .stdout
-            .contains("0000_17_00")
-    );
+    let inventory = host.ok("inventory").prints("0000_65_00");
+    assert!(!inventory.stdout.contains("0000_17_00"));
 }
 
 #[test]
@@ -221,12 +209,10 @@ fn a_mistake_in_the_config_or_a_pool_that_has_left_it_costs_no_partition_its_dev
     host.configure("");
     host.ok("apply");
     assert_eq!(
-        (
-            host.json("partition status a", 0)["devices"][0]["exists"].take(),
-            host.driver_log()
-        ),
-        (json!(true), log)
+        host.json("partition status a", 0)["devices"][0]["exists"].take(),
+        json!(true)
     );
+    assert_eq!(host.driver_log(), log);
     host.configure(LAB);
     host.ok("apply");
     host.ok("partition remove a");
@@ -234,7 +220,7 @@ fn a_mistake_in_the_config_or_a_pool_that_has_left_it_costs_no_partition_its_dev
 }
 
 #[test]
-fn nothing_is_cut_from_what_is_cordoned_or_beyond_the_quota() {
+fn no_partition_is_made_on_what_is_cordoned_or_beyond_the_quota() {
     let (host, _daemon, _) = lab("", "quota.memory_gb = 80");
     host.ok(&format!("cordon {MIG_GPU}"));
     host.ok("cordon 0000:65:00.4");

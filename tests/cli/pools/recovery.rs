@@ -6,32 +6,41 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{lab, serve};
-use crate::harness::{Host, codes, each};
+use crate::api::poll_until;
+use crate::harness::{Host, codes, each, items};
 use crate::http::eventually;
 
 const VFIO: &str = "--interface vfio --gpu l40s@0000:17:00.0";
 
-fn check(host: &Host, name: &str) -> Value {
+fn doctor_result(host: &Host, name: &str) -> Value {
     let checks = host.run("--json doctor").json()["checks"].take();
-    checks
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|own| own["name"] == name)
-        .unwrap()["result"]
-        .clone()
+    let named = items(&checks).iter().find(|entry| entry["name"] == name);
+    named.unwrap()["result"].clone()
 }
 
-fn names(host: &Host) -> Vec<String> {
-    let all = host.json("partition list", 0)["partitions"].take();
-    each(&all, "partition_id")
+fn partition_names(host: &Host) -> Vec<String> {
+    let partitions = host.json("partition list", 0)["partitions"].take();
+    each(&partitions, "partition_id")
         .into_iter()
         .map(str::to_owned)
         .collect()
 }
 
+/// Lists the partitions until their names meet the condition.
+#[track_caller]
+fn wait_for_partitions(host: &Host, condition: impl Fn(&[String]) -> bool) -> Vec<String> {
+    eventually(|| {
+        let names = partition_names(host);
+        if condition(&names) {
+            Ok(names)
+        } else {
+            Err(format!("{names:?}"))
+        }
+    })
+}
+
 #[test]
-fn each_damaged_file_fails_the_checks_until_the_daemon_has_mended_it() {
+fn each_damaged_file_fails_the_checks_until_the_daemon_has_repaired_it() {
     let (host, mut daemon, _) = lab(VFIO, "");
     host.ok("partition create render --type L40S-12Q");
     for name in [
@@ -46,14 +55,13 @@ fn each_damaged_file_fails_the_checks_until_the_daemon_has_mended_it() {
             codes(&host.json("status --check", 1)).contains(&"state-damaged"),
             "{name}"
         );
-        assert_eq!(check(&host, "stored-state"), "failed");
+        assert_eq!(doctor_result(&host, "stored-state"), "failed");
         daemon = serve(&host).0;
-        eventually(|| {
-            Some(host.run("status --check"))
-                .filter(|ran| ran.status.success())
-                .ok_or(name)
-        });
-        assert_eq!(names(&host), ["render"]);
+        poll_until(
+            || host.run("status --check"),
+            |output| output.status.success(),
+        );
+        assert_eq!(partition_names(&host), ["render"]);
     }
 }
 
@@ -65,13 +73,9 @@ fn a_partition_in_error_fails_status_doctor_and_the_metrics() {
     host.ok("sim fault clear");
     host.ok("apply");
     assert_eq!(codes(&host.json("status --check", 1)), ["partition-failed"]);
-    assert_eq!(check(&host, "pools"), "failed");
+    assert_eq!(doctor_result(&host, "pools"), "failed");
     let sample = r#"vgpuctl_problems{kind="failed",code="partition-failed"} 1"#;
-    eventually(|| {
-        Some(api.get("/metrics").text)
-            .filter(|text| text.contains(sample))
-            .ok_or("no sample")
-    });
+    poll_until(|| api.get("/metrics").text, |text| text.contains(sample));
     host.ok("partition remove render");
     host.ok("status --check");
 }
@@ -87,15 +91,16 @@ fn one_bad_row_in_every_copy_costs_only_that_row() {
         "var/lib/vgpuctl/pools.db",
         "run/vgpuctl/pools.db",
     ] {
-        let cut = "UPDATE pools SET entry = substr(entry, 1, 30) WHERE kind = 'template'";
+        let truncate_template =
+            "UPDATE pools SET entry = substr(entry, 1, 30) WHERE kind = 'template'";
         assert_eq!(
             rusqlite::Connection::open(host.path(path))
                 .unwrap()
-                .execute(cut, []),
+                .execute(truncate_template, []),
             Ok(1)
         );
     }
-    let _served = serve(&host);
+    let _daemon = serve(&host);
     host.ok("request show 1").prints("holding");
     host.ok("request create --type L40S-12Q --duration 1h --wait");
     host.ok("status --check");
@@ -116,36 +121,29 @@ fn with_every_copy_lost_the_devices_are_kept_until_a_backup_says_whose_they_are(
     host.ok("partition create later --type L40S-12Q");
     daemon.stop(Signal::SIGTERM);
     host.lose_databases();
-    let changes = host.driver_log();
+    let log_before = host.driver_log();
 
     let (daemon, _) = serve(&host);
     let is_recovered = |name: &String| name.starts_with("recovered-");
-    eventually(|| {
-        Some(names(&host))
-            .filter(|all| all.len() == 2 && all.iter().all(is_recovered))
-            .ok_or("none")
+    wait_for_partitions(&host, |names| {
+        names.len() == 2 && names.iter().all(is_recovered)
     });
     assert_eq!(codes(&host.json("status --check", 1)), ["state-recovered"]);
     daemon.stop(Signal::SIGTERM);
 
     host.ok("state restore saved")
         .prints("the pools' state is back");
-    let _served = serve(&host);
-    let all = eventually(|| {
-        Some(names(&host))
-            .filter(|all| all.len() == 2)
-            .ok_or("not checked yet")
-    });
-    assert!(is_recovered(&all[0]) && all[1] == "request-1", "{all:?}");
-    host.ok("request show 1").prints("holding");
-    assert_eq!(host.driver_log(), changes);
+    let _daemon = serve(&host);
+    let names = wait_for_partitions(&host, |names| names.len() == 2);
     assert!(
-        host.json("request create --type L40S-12Q --duration 1h", 0)["id"]
-            .as_u64()
-            .unwrap()
-            > 100_000
+        is_recovered(&names[0]) && names[1] == "request-1",
+        "{names:?}"
     );
-    host.ok(&format!("partition remove {}", all[0]));
+    host.ok("request show 1").prints("holding");
+    assert_eq!(host.driver_log(), log_before);
+    let request = host.json("request create --type L40S-12Q --duration 1h", 0);
+    assert!(request["id"].as_u64().unwrap() > 100_000);
+    host.ok(&format!("partition remove {}", names[0]));
     host.ok("status --check");
 }
 
@@ -163,7 +161,7 @@ fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
     daemon.stop(Signal::SIGTERM);
     host.ok("state restore saved").prints("are newer, and stay");
     let (daemon, _) = serve(&host);
-    assert_eq!(names(&host), ["later", "request-1"]);
+    assert_eq!(partition_names(&host), ["later", "request-1"]);
     host.ok("template show small");
     host.ok("partition remove later");
     daemon.stop(Signal::SIGTERM);
@@ -172,12 +170,11 @@ fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
     fs::remove_dir_all(host.path("var/lib/vgpuctl")).unwrap();
     host.ok("state restore saved")
         .prints("cordons.json is back");
-    let _served = serve(&host);
-    let device = eventually(|| {
-        Some(host.json("request show 1", 0)["devices"][0].take())
-            .filter(|own| own["exists"] == true)
-            .ok_or("absent")
-    });
+    let _daemon = serve(&host);
+    let device = poll_until(
+        || host.json("request show 1", 0)["devices"][0].take(),
+        |device| device["exists"] == true,
+    );
     assert_eq!(device["uuid"], uuid);
     host.ok("history").prints("request 1: holds");
     assert_eq!(host.json("status", 0)["gpus"][1]["cordoned"], json!(true));
@@ -187,8 +184,8 @@ fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
 fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
     let host = Host::reference();
     host.ok("state backup host/saved");
-    let whole = fs::read(host.path("saved")).unwrap();
-    host.write("hostile", &whole);
+    let backup = fs::read(host.path("saved")).unwrap();
+    host.write("hostile", &backup);
     let escape = "UPDATE files SET name = '../../../etc/a.json' WHERE rowid = 1";
     assert_eq!(
         rusqlite::Connection::open(host.path("hostile"))
@@ -201,7 +198,7 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
     for bytes in [
         &[][..],
         b"text",
-        &whole[..whole.len() / 2],
+        &backup[..backup.len() / 2],
         &history,
         &hostile,
     ] {
@@ -219,38 +216,34 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
 
 #[test]
 fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant() {
-    for init in [VFIO, "--gpu l40s@0000:17:00.0"] {
-        let (host, daemon, _) = lab(init, "stop = ['/stop']");
+    for init_arguments in [VFIO, "--gpu l40s@0000:17:00.0"] {
+        let (host, daemon, _) = lab(init_arguments, "stop = ['/stop']");
         host.ok("request create --type L40S-12Q --duration 1h --wait");
         host.ok("state backup saved");
         host.ok("request release 1");
-        let later = host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"]
-            [0]
-        .take();
+        let later_device =
+            host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"][0]
+                .take();
         host.ok("partition create idle --type L40S-12Q");
         daemon.stop(Signal::SIGTERM);
         for dir in ["var/lib/vgpuctl", "run/vgpuctl"] {
             fs::remove_dir_all(host.path(dir)).unwrap();
         }
-        let changes = host.driver_log();
+        let log_before = host.driver_log();
 
         host.ok("state restore saved");
-        let _served = serve(&host);
-        let is_checked = |all: &Vec<String>| all.len() == 2 && all[0].starts_with("recovered-");
-        eventually(|| {
-            Some(names(&host))
-                .filter(is_checked)
-                .ok_or("not checked yet")
-        });
-        assert_eq!(host.driver_log(), changes, "{init}");
+        let _daemon = serve(&host);
+        let is_checked = |names: &[String]| names.len() == 2 && names[0].starts_with("recovered-");
+        wait_for_partitions(&host, is_checked);
+        assert_eq!(host.driver_log(), log_before, "{init_arguments}");
         host.ok(&format!(
             "sim start-guest bob --vgpu {}",
-            later["parent"].as_str().unwrap()
+            later_device["parent"].as_str().unwrap()
         ));
         host.ok("request release 1").prints("ended");
         assert!(
             !host.ok("sim log").stdout.contains("VGPUCTL_GUESTS=\"bob"),
-            "{init}"
+            "{init_arguments}"
         );
         host.assert_no_harm();
     }
@@ -264,15 +257,15 @@ fn a_restore_brings_back_nothing_that_the_host_shows_to_have_been_given_back() {
     host.ok("request release 1");
     daemon.stop(Signal::SIGTERM);
     host.lose_databases();
-    let changes = host.driver_log();
+    let log_before = host.driver_log();
     host.ok("state restore saved");
-    let _served = serve(&host);
-    eventually(|| {
-        Some(host.json("request show 1", 0))
-            .filter(|own| own["state"] == "ended")
-            .ok_or("not ended")
-    });
-    assert_eq!((names(&host), host.driver_log()), (vec![], changes));
+    let _daemon = serve(&host);
+    poll_until(
+        || host.json("request show 1", 0),
+        |request| request["state"] == "ended",
+    );
+    assert_eq!(partition_names(&host), [""; 0]);
+    assert_eq!(host.driver_log(), log_before);
 }
 
 #[test]
@@ -291,7 +284,7 @@ fn lost_databases_fail_the_check_and_the_backup_with_no_daemon() {
 
 #[test]
 fn a_wrong_byte_in_one_database_s_header_stops_no_pool() {
-    // These are the write version, the schema format and the user version.
+    // The offsets are those of the write version, the schema format and the user version.
     for (offset, status) in [(18, 0), (47, 0), (63, 1)] {
         let (host, daemon, _) = lab(VFIO, "");
         host.ok("partition create first --type L40S-12Q");
@@ -300,15 +293,15 @@ fn a_wrong_byte_in_one_database_s_header_stops_no_pool() {
         let mut bytes = fs::read(host.path("var/lib/vgpuctl/pools.db")).unwrap();
         bytes[offset] = 0x41;
         host.write("var/lib/vgpuctl/pools.db", bytes);
-        let _served = serve(&host);
+        let _daemon = serve(&host);
         host.ok("partition create second --type L40S-12Q");
-        assert_eq!(names(&host), ["first", "second"]);
+        assert_eq!(partition_names(&host), ["first", "second"]);
         host.run("status --check").exits(status);
     }
 }
 
 #[test]
-fn a_daemon_with_no_pool_mends_the_history() {
+fn a_daemon_with_no_pool_repairs_the_history() {
     let host = Host::reference();
     host.configure(&format!("{}[daemon]\npoll = 1", crate::harness::REFERENCE));
     let (daemon, _) = serve(&host);
@@ -316,10 +309,9 @@ fn a_daemon_with_no_pool_mends_the_history() {
     bytes[3 * 4096..][..4096].fill(0);
     host.write("var/lib/vgpuctl/vgpuctl.db", bytes);
     daemon.logs("What can be read of it is kept");
-    eventually(|| {
-        Some(host.run("status --check"))
-            .filter(|ran| ran.status.success())
-            .ok_or("damaged")
-    });
+    poll_until(
+        || host.run("status --check"),
+        |output| output.status.success(),
+    );
     host.ok("history").prints("apply");
 }

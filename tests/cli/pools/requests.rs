@@ -1,24 +1,20 @@
-//! Requests, in real time. The soak has the stories that take a virtual clock.
+//! Requests, in real time. The soak test has the cases that need a virtual clock.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{lab, serve};
-use crate::harness::{Host, each, finish, items};
-use crate::http::eventually;
+use super::{LAB, lab, serve};
+use crate::api::poll_until;
+use crate::harness::{Host, definition, each, finish, items};
 
 const T4: &str = "--gpu t4@0000:17:00.0";
 
 #[track_caller]
-fn once(host: &Host, id: u32, state: &str) -> Value {
-    eventually(|| {
-        let request = host.json(&format!("request show {id}"), 0);
-        if request["state"] == state {
-            Ok(request)
-        } else {
-            Err(request)
-        }
-    })
+fn wait_for_state(host: &Host, id: u32, state: &str) -> Value {
+    poll_until(
+        || host.json(&format!("request show {id}"), 0),
+        |request| request["state"] == state,
+    )
 }
 
 #[test]
@@ -34,43 +30,35 @@ fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the
         "request create --memory 4 --duration 1h --priority 1 --may-evict",
         0,
     );
+    assert_eq!(queued["position"], 1);
     assert_eq!(
-        (&queued["position"], &queued["estimated_start"]),
-        (&json!(1), &host.json("request show 1", 0)["expires"])
+        queued["estimated_start"],
+        host.json("request show 1", 0)["expires"]
     );
-    let waiting = host
+    let waiting_command = host
         .command("request create --memory 4 --duration 1h --priority 1 --wait")
         .spawn()
         .unwrap();
-    once(&host, 2, "queued");
-    eventually(|| {
-        Some(api.get("/v1/requests/3").status)
-            .filter(|status| *status == 200)
-            .ok_or("not there yet")
-    });
+    wait_for_state(&host, 2, "queued");
+    poll_until(|| api.get("/v1/requests/3").status, |status| *status == 200);
     host.ok("status")
         .prints("1 holding, 2 queued")
         .prints("queued (#2)");
-    eventually(|| {
-        let metrics = api.get("/metrics").text;
-        if metrics.contains(r#"vgpuctl_pool_requests{pool="lab",state="queued"} 2"#) {
-            Ok(())
-        } else {
-            Err(metrics)
-        }
-    });
+    let sample = r#"vgpuctl_pool_requests{pool="lab",state="queued"} 2"#;
+    poll_until(
+        || api.get("/metrics").text,
+        |metrics| metrics.contains(sample),
+    );
 
     host.ok("request priority 2 high");
-    let overdue = once(&host, 1, "overdue");
-    assert_eq!(
-        (&overdue["evicted_by"], each(&overdue["problems"], "code")),
-        (&json!(2), vec!["device-held"])
-    );
-    let ran = host.driver_log().to_string();
+    let overdue = wait_for_state(&host, 1, "overdue");
+    assert_eq!(overdue["evicted_by"], 2);
+    assert_eq!(each(&overdue["problems"], "code"), vec!["device-held"]);
+    let log = host.driver_log().to_string();
     assert!(
-        ran.contains(r#"VGPUCTL_GUESTS=\"$(reboot)\""#)
-            && ran.contains("/usr/local/bin/detach --now"),
-        "{ran}"
+        log.contains(r#"VGPUCTL_GUESTS=\"$(reboot)\""#)
+            && log.contains("/usr/local/bin/detach --now"),
+        "{log}"
     );
     host.run("request release 1").exits(3);
     host.run("request priority 1 5")
@@ -78,7 +66,7 @@ fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the
         .says("only in the queue");
 
     host.ok("sim delete-guest $(reboot)");
-    finish(waiting, "request create --wait".into())
+    finish(waiting_command, "request create --wait".into())
         .exits(0)
         .prints("vgpuctl partition config request-3");
     assert_eq!(
@@ -154,11 +142,14 @@ fn a_kill_in_the_middle_of_a_start_loses_no_request() {
     host.ok("sim fault clear");
     let (_daemon, _) = serve(&host);
     assert_eq!(
-        each(&once(&host, 1, "holding")["devices"], "uuid"),
+        each(&wait_for_state(&host, 1, "holding")["devices"], "uuid"),
         each(&first["devices"], "uuid")
     );
     assert_eq!(host.json("request release 1", 0)["reason"], "released");
-    assert_eq!(items(&once(&host, 2, "holding")["devices"]).len(), 1);
+    assert_eq!(
+        items(&wait_for_state(&host, 2, "holding")["devices"]).len(),
+        1
+    );
 }
 
 #[test]
@@ -171,20 +162,16 @@ fn the_stop_action_never_gets_a_guest_of_a_gpu_that_has_left_the_pool() {
     host.ok("request create --type A100D-20C --duration 1h --wait")
         .prints("0000:17:00.4");
     host.configure(
-        &(pool("['0000:65:00.0']")
-            + &crate::harness::definition("0000:17:00.0", "vgpus.A100D-20C = 4")),
+        &(pool("['0000:65:00.0']") + &definition("0000:17:00.0", "vgpus.A100D-20C = 4")),
     );
     host.ok("apply");
     host.ok("sim start-guest of-nova --vgpu 0000:17:00.4");
-    let ended = eventually(|| {
-        Some(api.get("/v1/requests/1").is(200))
-            .filter(|own| own["state"] == "ended")
-            .ok_or("it holds")
-    });
-    assert_eq!(
-        (&ended["reason"], &ended["problems"][0]["code"]),
-        (&json!("failed"), &json!("not-in-pool"))
+    let ended = poll_until(
+        || api.get("/v1/requests/1").is(200),
+        |request| request["state"] == "ended",
     );
+    assert_eq!(ended["reason"], "failed");
+    assert_eq!(ended["problems"][0]["code"], "not-in-pool");
     let log = host.driver_log().to_string();
     assert!(
         log.contains("/stop") && !log.contains("of-nova") && !log.contains("DEVICES=\\\"0000"),
@@ -194,36 +181,33 @@ fn the_stop_action_never_gets_a_guest_of_a_gpu_that_has_left_the_pool() {
 
 #[test]
 fn a_request_goes_to_a_pool_whose_quota_has_room_and_may_override_a_template_s_type() {
-    let host = crate::harness::Host::simulated("");
+    let host = Host::simulated("");
     host.configure("[[pools]]\nname = 'a'\ngpus = ['0000:17:00.0']\nquota.devices = 1\n[[pools]]\nname = 'b'\ngpus = ['0000:65:00.0']");
-    let _served = super::serve(&host);
+    let _daemon = serve(&host);
     host.ok("template create small --type A100D-1-10C --duration 1h --pool c")
         .says("there is no pool");
-    for (pool, options, kind) in [
+    for (pool, options, type_name) in [
         ("a", "", "GRID A100D-1-10C"),
         ("b", "--memory 20", "GRID A100D-20C"),
     ] {
-        let made = host.json(
+        let request = host.json(
             &format!("request create --template small {options} --wait"),
             0,
         );
-        assert_eq!(
-            (&made["pool"], &made["devices"][0]["type_name"]),
-            (&json!(pool), &json!(kind))
-        );
+        assert_eq!(request["pool"], json!(pool));
+        assert_eq!(request["devices"][0]["type_name"], json!(type_name));
     }
 }
 
 #[test]
 fn a_pool_whose_driver_has_not_come_yet_does_not_say_never() {
-    let host = crate::harness::Host::simulated("");
+    let host = Host::simulated("");
     host.ok("sim fault late-driver 600s");
-    host.configure(&format!("daemon.boot_deadline = 1\n{}", super::LAB));
-    let _served = super::serve(&host);
-    let refused = eventually(|| {
-        Some(host.run("request create --duration 1h"))
-            .filter(|ran| !ran.stderr.contains("starting"))
-            .ok_or("starting")
-    });
+    host.configure(&format!("daemon.boot_deadline = 1\n{}", LAB));
+    let _daemon = serve(&host);
+    let refused = poll_until(
+        || host.run("request create --duration 1h"),
+        |output| !output.stderr.contains("starting"),
+    );
     assert!(!refused.exits(1).stderr.contains("never"));
 }

@@ -42,15 +42,15 @@ fn a_size_gets_the_profile_of_that_name_and_far_less_than_a_gpu_gets_no_whole_on
 #[test]
 fn four_quarters_fit_once_mig_is_waived_and_the_refusal_before_that_names_the_rounding() {
     let (host, _daemon, _) = lab(H100, "");
-    let quarter = |name: &str, more: &str| {
+    let create_quarter = |name: &str, options: &str| {
         host.run(&format!(
-            "share create {name} --percent 25 --memory 19GB {more}"
+            "share create {name} --percent 25 --memory 19GB {options}"
         ))
     };
     for name in ["a", "b", "c"] {
-        quarter(name, "").exits(0).prints("hardware");
+        create_quarter(name, "").exits(0).prints("hardware");
     }
-    quarter("d", "")
+    create_quarter("d", "")
         .exits(1)
         .says("MIG rounds each one up")
         .says("--isolation waived");
@@ -58,7 +58,7 @@ fn four_quarters_fit_once_mig_is_waived_and_the_refusal_before_that_names_the_ro
         host.ok(&format!("share remove {name}"));
     }
     for name in ["a", "b", "c", "d"] {
-        quarter(name, "--isolation waived")
+        create_quarter(name, "--isolation waived")
             .exits(0)
             .prints("25% cooperative");
     }
@@ -66,18 +66,18 @@ fn four_quarters_fit_once_mig_is_waived_and_the_refusal_before_that_names_the_ro
 
 #[test]
 fn a_share_that_requires_mig_never_gets_less() {
-    let required = "share create a --percent 10 --memory 1GB --isolation required";
-    for (init, rules, cause) in [
+    let create_with_isolation = "share create a --percent 10 --memory 1GB --isolation required";
+    for (init_arguments, extra_config, cause) in [
         (T4, "", "it has no MIG"),
         (H100, "mig = false", "`mig = false`"),
         (H100, "policy = 4", "needs MPS"),
     ] {
-        let (host, _daemon, _) = lab(init, rules);
-        host.run(required).exits(2).says(cause);
+        let (host, _daemon, _) = lab(init_arguments, extra_config);
+        host.run(create_with_isolation).exits(2).says(cause);
     }
     let (host, _daemon, _) = lab("--interface compute --gpu a100-80gb@0000:17:00.0", "");
     host.ok("sim set no-gpu-reset");
-    host.run(required).exits(1);
+    host.run(create_with_isolation).exits(1);
     assert_eq!(host.json("share show a", 0)["means"], json!(null));
 }
 
@@ -108,7 +108,7 @@ fn a_stopped_container_does_not_start_on_another_user_s_share_of_the_same_name()
     assert_eq!(device, "vgpuctl.io/share=a");
     host.ok("share remove a");
 
-    let theirs = other
+    let other_share = other
         .post(
             "/v1/shares",
             json!({"name": "a", "percent": 10, "memory_mib": 1024}),
@@ -119,14 +119,17 @@ fn a_stopped_container_does_not_start_on_another_user_s_share_of_the_same_name()
         .says("unresolvable");
     host.ok(&format!(
         "sim start-container c --device {}",
-        theirs["cdi_device"].as_str().unwrap()
+        other_share["cdi_device"].as_str().unwrap()
     ));
-    let pass = std::fs::read_dir(host.path("run/vgpuctl/shares.v2"))
+    let mount_source = std::fs::read_dir(host.path("run/vgpuctl/shares.v2"))
         .unwrap()
         .next()
         .unwrap()
         .unwrap();
-    assert_eq!(pass.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    assert_eq!(
+        mount_source.metadata().unwrap().permissions().mode() & 0o777,
+        0o700
+    );
     host.ok("sim stop-container c");
     other.send(Method::DELETE, "/v1/shares/a", "").is(200);
     assert_eq!(
@@ -160,10 +163,10 @@ fn the_quota_s_duration_gives_a_user_s_share_an_end_that_no_renewal_moves() {
                 .is(200)["lease_end"],
             end
         );
-        let now = humantime::format_rfc3339_seconds(
+        let next_lease_end = humantime::format_rfc3339_seconds(
             std::time::SystemTime::now() + std::time::Duration::from_secs(3599),
         );
-        if now.to_string().as_str() > end.as_str().unwrap() {
+        if next_lease_end.to_string().as_str() > end.as_str().unwrap() {
             Ok(())
         } else {
             Err("no second has passed")

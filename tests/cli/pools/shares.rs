@@ -8,37 +8,36 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{LAB, lab, serve};
+use crate::api::poll_until;
 use crate::harness::{Host, MIG_GPU, codes, each, finish, items, run, signal};
 use crate::http::{Api, READER_TOKEN, Served, eventually};
 
 const T4: &str = "--interface compute --gpu t4@0000:3b:00.0";
 const A100: &str = "--interface compute --gpu a100-80gb@0000:17:00.0";
-const OFTEN: &str = "[api]\nrefresh = 1\n";
+const FAST_REFRESH: &str = "[api]\nrefresh = 1\n";
 
-fn start(host: &Host, container: &str, share: &str, options: &str) {
+fn start_container(host: &Host, container: &str, share: &str, options: &str) {
     host.ok(&format!(
         "sim start-container {container} --device vgpuctl.io/share={share} {options}"
     ));
 }
 
-fn edits(host: &Host, share: &str) -> Value {
+/// Reads the `containerEdits` of a share's CDI file.
+fn container_edits(host: &Host, share: &str) -> Value {
     let text = std::fs::read(host.path(&format!("run/cdi/vgpuctl.io-share_{share}.json"))).unwrap();
     serde_json::from_slice::<Value>(&text).unwrap()["devices"][0]["containerEdits"].take()
 }
 
 #[track_caller]
-fn once(api: &Api, route: &str, is_so: impl Fn(&Value) -> bool) -> Value {
-    eventually(|| {
-        let found = api.get(route).is(200);
-        if is_so(&found) { Ok(found) } else { Err(found) }
-    })
+fn get_until(api: &Api, route: &str, condition: impl Fn(&Value) -> bool) -> Value {
+    poll_until(|| api.get(route).is(200), condition)
 }
 
-fn limit(limit: u64, by: &str) -> Value {
+fn enforced_limit(limit: u64, by: &str) -> Value {
     json!({"limit": limit, "by": by})
 }
 
-/// It notes its arguments, and runs until its standard input ends.
+/// Installs a fake `docker` that prints its arguments, and runs until its standard input ends.
 fn install_docker(host: &Host) {
     host.write("docker", "#!/bin/sh\necho \"$@\"\ncat\nexit 7\n");
     std::fs::set_permissions(host.path("docker"), PermissionsExt::from_mode(0o755)).unwrap();
@@ -54,27 +53,32 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
              -e GPU_CONTAINER_PRIORITY={priority} --shm-size 16g -v /mnt/:/mnt nvcr.io/nvidia/tensorrt:19.07-py3 bash"
         )
     };
-    let line = |variables: &str| {
+    let command_line = |variables: &str| {
         format!("share run --execute -- host/docker run --rm -it --runtime=nvidia {variables}")
     };
     let mut running = Vec::new();
-    for (percent, mib, number, priority) in [(50, 5120, 1, "high"), (30, 1024, 0, "low")] {
-        let variables = variables(percent, mib, number);
+    for (percent, mib, priority_number, priority) in [(50, 5120, 1, "high"), (30, 1024, 0, "low")] {
+        let variables = variables(percent, mib, priority_number);
         let child = host
-            .command(&line(&variables))
+            .command(&command_line(&variables))
             .stdin(Stdio::piped())
             .spawn()
             .unwrap();
         let asked = json!({"percent": percent, "memory_mib": mib, "priority": priority});
-        let is_it = |own: &&Value| own["asked"] == asked && own["state"] == "active";
-        let all = once(&api, "/v1/shares", |all| {
-            items(&all["shares"]).iter().any(|own| is_it(&own))
+        let is_new_share = |share: &&Value| share["asked"] == asked && share["state"] == "active";
+        let listing = get_until(&api, "/v1/shares", |listing| {
+            items(&listing["shares"])
+                .iter()
+                .any(|share| is_new_share(&share))
         });
-        let share = items(&all["shares"]).iter().find(is_it).unwrap();
-        assert_eq!(share["enforced"]["percent"], limit(percent, "cooperative"));
+        let share = items(&listing["shares"]).iter().find(is_new_share).unwrap();
+        assert_eq!(
+            share["enforced"]["percent"],
+            enforced_limit(percent, "cooperative")
+        );
         let settings: String = items(&share["environment"])
             .iter()
-            .map(|own| format!("-e {} ", own.as_str().unwrap()))
+            .map(|setting| format!("-e {} ", setting.as_str().unwrap()))
             .collect();
         assert!(settings.contains(&format!("-e CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent} ")));
         let device = share["cdi_device"].as_str().unwrap();
@@ -83,10 +87,10 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
             format!("run --device {device} {settings}--rm -it {variables}"),
         ));
     }
-    host.run(&line(&variables(30, 1024, 0)))
+    host.run(&command_line(&variables(30, 1024, 0)))
         .exits(1)
         .says("its shares have 80%, and 30% more would pass 100%");
-    host.run(&line(&variables(20, 12_000, 0)))
+    host.run(&command_line(&variables(20, 12_000, 0)))
         .exits(1)
         .says("MiB free");
     for (child, arguments) in running {
@@ -99,12 +103,16 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
 
 #[test]
 fn a_share_outlasts_share_run_for_as_long_as_its_container_does() {
-    let (host, _daemon, api) = lab(T4, OFTEN);
+    let (host, _daemon, api) = lab(T4, FAST_REFRESH);
     install_docker(&host);
-    let line = "share run --execute -- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
-    let child = host.command(line).stdin(Stdio::piped()).spawn().unwrap();
-    let share = once(&api, "/v1/shares", |all| {
-        all["shares"][0]["state"] == "active"
+    let command_line = "share run --execute -- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
+    let child = host
+        .command(command_line)
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let share = get_until(&api, "/v1/shares", |listing| {
+        listing["shares"][0]["state"] == "active"
     })["shares"][0]
         .take();
     host.ok(&format!(
@@ -119,8 +127,8 @@ fn a_share_outlasts_share_run_for_as_long_as_its_container_does() {
         json!({"name": "brief", "percent": 5, "memory_mib": 1, "lease": "1s"}),
     )
     .is(201);
-    once(&api, "/v1/shares", |all| {
-        each(&all["shares"], "name") == [&share["name"]]
+    get_until(&api, "/v1/shares", |listing| {
+        each(&listing["shares"], "name") == [&share["name"]]
     });
     host.run("share run --execute -- host/absent run -e GPU_CONTAINER_MEM=1 -e GPU_CONTAINER_QUOTA_PERCENT=5 image")
         .exits(1)
@@ -184,15 +192,16 @@ fn max_inst_changes_only_once_the_gpu_has_no_share() {
 fn a_limit_that_moves_is_shown_as_each_container_got_it() {
     let (host, _daemon, api) = lab(T4, "policy = 'weighted'\n");
     host.ok("share create a --percent 5 --memory 1GiB");
-    start(&host, "early", "a", "--memory-mib 100");
+    start_container(&host, "early", "a", "--memory-mib 100");
     host.ok("share create b --percent 15 --memory 1GiB")
         .prints("75% cooperative");
     assert!(
-        items(&edits(&host, "a")["env"]).contains(&json!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25"))
+        items(&container_edits(&host, "a")["env"])
+            .contains(&json!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25"))
     );
     assert_eq!(
         api.get("/v1/shares/a").is(200)["enforced"]["percent"],
-        limit(100, "cooperative")
+        enforced_limit(100, "cooperative")
     );
     host.run("share create c --percent 5 --memory 1GiB --policy 1")
         .exits(1)
@@ -218,13 +227,13 @@ fn mig_shares_return_after_a_reboot_with_the_nodes_of_their_new_instances() {
         daemon.stop(Signal::SIGTERM);
         host.ok("sim reboot");
         let (_daemon, api) = serve(&host);
-        once(&api, "/v1/shares", |all| {
-            each(&all["shares"], "state") == ["active"; 2]
+        get_until(&api, "/v1/shares", |listing| {
+            each(&listing["shares"], "state") == ["active"; 2]
         });
         assert_eq!(instances(), before);
 
         // The simulated runtime finds the instance by the nodes alone.
-        start(&host, "train", "a", "--memory-mib 4000");
+        start_container(&host, "train", "a", "--memory-mib 4000");
         let log = host.driver_log();
         host.run("share remove a").exits(3).says("is in use");
         api.send(Method::DELETE, "/v1/shares/a?force=true", "")
@@ -259,32 +268,33 @@ fn a_gpu_whose_mig_mode_cannot_be_turned_on_is_shared_under_mps() {
     let host = Host::simulated(&format!("{A100} --driver 535"));
     host.ok(&format!("sim start-process monitor --gpu {MIG_GPU}"));
     host.configure(LAB);
-    let _served = serve(&host);
+    let _daemon = serve(&host);
     host.ok("share create a --percent 20 --memory 1GiB")
         .prints("20% cooperative");
 }
 
 #[test]
-fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s() {
-    for (dmem, by, left) in [
+fn use_is_shown_beside_each_limit_and_a_container_that_bypasses_mps_has_only_its_cgroup_s() {
+    for (dmem, by, limit_without_mps) in [
         ("", "cooperative", json!({"limit": null, "by": "none"})),
-        ("--dmem", "driver", limit(5120, "driver")),
+        ("--dmem", "driver", enforced_limit(5120, "driver")),
     ] {
-        let (host, _daemon, api) = lab(&format!("{T4} {dmem}"), OFTEN);
-        let made = host.json(
+        let (host, _daemon, api) = lab(&format!("{T4} {dmem}"), FAST_REFRESH);
+        let created = host.json(
             "share create a --percent 50 --memory 5120MiB --priority high",
             0,
         );
-        assert_eq!(made["enforced"]["memory_mib"], limit(5120, "cooperative"));
-        start(&host, "train", "a", "--memory-mib 1812 --percent 41");
-        let share = once(&api, "/v1/shares/a", |own| {
-            own["containers"][0]["used_mib"] == 1812
-        });
-        let (id, row) = (
-            share["containers"][0]["id"].as_str().unwrap(),
-            format!("1812 MiB  5120 MiB {by}"),
+        assert_eq!(
+            created["enforced"]["memory_mib"],
+            enforced_limit(5120, "cooperative")
         );
-        // The simulated driver books its load to the MPS server.
+        start_container(&host, "train", "a", "--memory-mib 1812 --percent 41");
+        let share = get_until(&api, "/v1/shares/a", |share| {
+            share["containers"][0]["used_mib"] == 1812
+        });
+        let id = share["containers"][0]["id"].as_str().unwrap();
+        let row = format!("1812 MiB  5120 MiB {by}");
+        // The simulated driver attributes the load to the MPS server.
         host.ok("share list")
             .prints(&format!("{id}  -     50% cooperative  {row}"));
         host.ok("top").prints(&row);
@@ -292,11 +302,7 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
         let sample = format!(
             "vgpuctl_container_memory_limit_bytes{{{labels},enforcement=\"{by}\"}} 5368709120"
         );
-        eventually(|| {
-            Some(api.get("/metrics").text)
-                .filter(|text| text.contains(&sample))
-                .ok_or(&sample)
-        });
+        poll_until(|| api.get("/metrics").text, |text| text.contains(&sample));
         for (file, text) in [
             ("0/max_inst".to_owned(), "25\n"),
             ("0/quota".to_owned(), "50\n"),
@@ -307,67 +313,68 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
             ),
         ] {
             let path = host.path(&format!("run/vgpuctl/xgpu/{file}"));
-            eventually(|| {
-                std::fs::read_to_string(&path)
-                    .ok()
-                    .filter(|own| own == text)
-                    .ok_or(&file)
-            });
+            poll_until(
+                || std::fs::read_to_string(&path).unwrap_or_default(),
+                |content| content == text,
+            );
             assert!(path.metadata().unwrap().permissions().readonly());
         }
 
         host.ok("sim stop-container train");
-        start(
+        start_container(
             &host,
             "rogue",
             "a",
             "--memory-mib 100 --percent 90 --bypass-mps",
         );
-        let share = once(&api, "/v1/shares/a", |own| codes(own) == ["mps-bypassed"]);
+        let share = get_until(&api, "/v1/shares/a", |share| {
+            codes(share) == ["mps-bypassed"]
+        });
         assert_eq!(share["containers"][0]["used_percent"], 90);
         assert_eq!(
             share["enforced"],
-            json!({"percent": {"limit": null, "by": "none"}, "memory_mib": left, "priority": "none"})
+            json!({"percent": {"limit": null, "by": "none"}, "memory_mib": limit_without_mps, "priority": "none"})
         );
+        let container_dir = host.path(&format!("run/vgpuctl/xgpu/container/{id}"));
         eventually(|| {
-            (!host
-                .path(&format!("run/vgpuctl/xgpu/container/{id}"))
-                .exists())
-            .then_some(())
-            .ok_or("it stays")
+            if container_dir.exists() {
+                Err("the stopped container still has its directory")
+            } else {
+                Ok(())
+            }
         });
     }
 }
 
 #[test]
 fn no_limit_is_claimed_for_a_container_that_runs_on_another_s_instance() {
-    let (host, _daemon, api) = lab(A100, OFTEN);
+    let (host, _daemon, api) = lab(A100, FAST_REFRESH);
     host.ok("share create a --percent 10 --memory 1GiB");
     host.ok("share create b --percent 10 --memory 1GiB");
-    // As with --privileged, it has one share's mounts and reaches the other's nodes.
-    let mut mixed = edits(&host, "a");
-    mixed["deviceNodes"] = edits(&host, "b")["deviceNodes"].take();
+    // As with --privileged, the container has one share's mounts and reaches the other's nodes.
+    let mut mixed = container_edits(&host, "a");
+    mixed["deviceNodes"] = container_edits(&host, "b")["deviceNodes"].take();
     host.write(
         "run/cdi/mixed.json",
         json!({"kind": "a/b", "devices": [{"name": "c", "containerEdits": mixed}]}).to_string(),
     );
     host.ok("sim start-container stray --device a/b=c --memory-mib 1");
-    let share = once(&api, "/v1/shares/a", |own| codes(own) == ["share-strayed"]);
+    let share = get_until(&api, "/v1/shares/a", |share| {
+        codes(share) == ["share-strayed"]
+    });
     assert_eq!(share["enforced"]["memory_mib"]["by"], "none");
 }
 
 #[test]
 fn while_mps_is_down_no_limit_is_claimed_and_no_container_starts() {
-    let (host, daemon, api) = lab(T4, OFTEN);
+    let (host, daemon, api) = lab(T4, FAST_REFRESH);
     host.ok("share create a --percent 50 --memory 1GiB");
     // Docker would add an option that runc refuses.
-    assert!(!each(&edits(&host, "a")["mounts"], "containerPath").contains(&"/dev/shm"));
+    assert!(!each(&container_edits(&host, "a")["mounts"], "containerPath").contains(&"/dev/shm"));
     host.ok("sim fault no-mps");
-    let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
-    assert_eq!(
-        (codes(&share), &share["enforced"]["percent"]["by"]),
-        (vec!["mps-down"], &json!("none"))
-    );
+    let share = get_until(&api, "/v1/shares/a", |share| share["state"] == "error");
+    assert_eq!(codes(&share), vec!["mps-down"]);
+    assert_eq!(share["enforced"]["percent"]["by"], "none");
     host.run("sim start-container c --device vgpuctl.io/share=a")
         .exits(1)
         .says("unresolvable");
@@ -376,10 +383,10 @@ fn while_mps_is_down_no_limit_is_claimed_and_no_container_starts() {
 
 #[test]
 fn a_container_keeps_its_gpu_when_the_database_is_lost_and_when_the_pool_is() {
-    for init in [T4, A100] {
-        let (host, daemon, _) = lab(init, "");
+    for init_arguments in [T4, A100] {
+        let (host, daemon, _) = lab(init_arguments, "");
         host.ok("share create a --percent 50 --memory 1GiB");
-        start(&host, "train", "a", "");
+        start_container(&host, "train", "a", "");
         daemon.stop(Signal::SIGKILL);
         host.lose_databases();
         let (_daemon, api) = serve(&host);
@@ -401,10 +408,10 @@ fn a_share_outlasts_an_emptied_config_and_says_when_its_gpu_is_unmanaged() {
     host.ok("share create a --percent 10 --memory 1GiB");
     host.configure("");
     host.run("apply");
-    start(&host, "train", "a", "");
+    start_container(&host, "train", "a", "");
     host.ok("sim stop-container train");
     host.ok(&format!("unmanage {MIG_GPU}"));
-    let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
+    let share = get_until(&api, "/v1/shares/a", |share| share["state"] == "error");
     assert_eq!(
         share["problems"][0]["message"],
         format!("{MIG_GPU} is no longer in a pool")
@@ -449,10 +456,8 @@ fn a_user_can_neither_see_nor_change_another_s_share() {
 #[test]
 fn the_hook_caps_only_a_cgroup_that_is_the_container_s_own() {
     let host = Host::bare("--root");
-    let (region, file) = (
-        "nvidia/00000000:3b:00.0/vidmem",
-        "sys/fs/cgroup/docker/1/dmem.max",
-    );
+    let region = "nvidia/00000000:3b:00.0/vidmem";
+    let file = "sys/fs/cgroup/docker/1/dmem.max";
     host.write(
         "sys/fs/cgroup/dmem.capacity",
         format!("drm/0000:03:00.0/vram0 1\n{region} 17179869184\n"),
@@ -480,14 +485,17 @@ fn nodes_that_a_reload_of_the_driver_has_left_stale_are_made_again() {
     for gpu in [T4, A100] {
         let (host, daemon, _) = lab(gpu, "");
         host.ok("share create a --percent 20 --memory 1GiB");
-        let pass = edits(&host, "a")["mounts"][0]["hostPath"].take();
+        let mount_source = container_edits(&host, "a")["mounts"][0]["hostPath"].take();
         daemon.stop(Signal::SIGTERM);
         host.ok("sim fault no-mps");
         host.ok("sim reload-driver");
         host.ok("sim fault clear");
         let (_daemon, api) = serve(&host);
-        once(&api, "/v1/shares/a", |share| share["state"] == "active");
-        start(&host, "train", "a", "--memory-mib 100");
-        assert_ne!(edits(&host, "a")["mounts"][0]["hostPath"], pass);
+        get_until(&api, "/v1/shares/a", |share| share["state"] == "active");
+        start_container(&host, "train", "a", "--memory-mib 100");
+        assert_ne!(
+            container_edits(&host, "a")["mounts"][0]["hostPath"],
+            mount_source
+        );
     }
 }

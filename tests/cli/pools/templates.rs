@@ -8,7 +8,7 @@ use crate::harness::{Host, each};
 
 const ROUTE: &str = "/api/v1/gpr-template";
 
-fn example(name: &str) -> Value {
+fn example_template(name: &str) -> Value {
     json!({
         "name": name, "clusterName": "worker-1", "numberOfGPUs": 1, "instanceType": "n1-highcpu-2",
         "exitDuration": "0d0h1m", "numberOfGPUNodes": 1, "priority": 201, "memoryPerGPU": 15, "gpuShape": "Tesla-T4",
@@ -16,13 +16,14 @@ fn example(name: &str) -> Value {
     })
 }
 
-fn success(data: Value) -> Value {
+fn success_reply(data: Value) -> Value {
     json!({"statusCode": 200, "status": "OK", "message": "Success", "data": data})
 }
 
 #[track_caller]
 fn assert_refusal(mut reply: Value, status: u16, message: &str, reason: &str) {
-    let (key, cause) = ("UPSTREAM_REQUEST_ERROR", reply["error"]["data"].take());
+    let key = "UPSTREAM_REQUEST_ERROR";
+    let cause = reply["error"]["data"].take();
     let error = json!({"errorKey": key, "message": message, "data": null});
     assert_eq!(
         reply,
@@ -41,28 +42,28 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
     let (daemon, api) = serve(&host);
     for name in ["final-tes1", "312", "api-test1"] {
         assert_eq!(
-            api.post(ROUTE, example(name)).is(200),
-            success(json!({"gprTemplateName": name}))
+            api.post(ROUTE, example_template(name)).is(200),
+            success_reply(json!({"gprTemplateName": name}))
         );
     }
     assert_refusal(
-        api.post(ROUTE, example("api-test1")).is(409),
+        api.post(ROUTE, example_template("api-test1")).is(409),
         409,
         "Error while creating a GPR Template",
         "AlreadyExists",
     );
     assert_eq!(
-        api.send(Method::PUT, ROUTE, &example("312").to_string())
+        api.send(Method::PUT, ROUTE, &example_template("312").to_string())
             .is(200),
-        success(json!({}))
+        success_reply(json!({}))
     );
     assert_eq!(
-        api.send(Method::PUT, ROUTE, &example("absent").to_string())
+        api.send(Method::PUT, ROUTE, &example_template("absent").to_string())
             .is(404)["statusCode"],
         404
     );
     let delete = || api.send(Method::DELETE, ROUTE, r#"{"gprTemplateName": "api-test1"}"#);
-    assert_eq!(delete().is(200), success(json!({})));
+    assert_eq!(delete().is(200), success_reply(json!({})));
     assert_refusal(
         delete().is(404),
         404,
@@ -71,19 +72,19 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
     );
 
     // What is read can be written again, with the other spellings.
-    let read = json!({
+    let template_as_read = json!({
         "name": "vc-test1-template", "clusterName": "worker-2", "numberOfGPUs": 2, "instanceType": "a2-highgpu-2g",
         "exitDuration": "75h3m0s", "numberOfGPUNodes": 1, "gpuShape": "NVIDIA-A100-SXM4-40GB", "memoryPerGpu": 40,
         "priority": 101, "enableEviction": false, "requeueOnFailure": false, "idleTimeOutDuration": "",
         "enforceIdleTimeOut": false,
     });
-    api.post(ROUTE, read.clone()).is(200);
+    api.post(ROUTE, template_as_read.clone()).is(200);
     daemon.stop(nix::sys::signal::Signal::SIGKILL);
     let (_daemon, api) = serve(&host);
     assert_eq!(
         api.get(&format!("{ROUTE}?gprTemplateName=vc-test1-template"))
             .is(200),
-        success(read)
+        success_reply(template_as_read)
     );
     assert_eq!(
         api.get(&format!("{ROUTE}?gprTemplateName=api-test1"))
@@ -107,9 +108,9 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
 fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
-    api.post(ROUTE, example("t")).is(200);
+    api.post(ROUTE, example_template("t")).is(200);
     let put = |key: &str, value: Value| {
-        let mut template = example("t");
+        let mut template = example_template("t");
         template[key] = value;
         api.send(Method::PUT, ROUTE, &template.to_string())
     };
@@ -152,30 +153,18 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
 #[test]
 fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too() {
     let (host, _daemon, api) = lab("--gpu t4@0000:17:00.0", "");
-    api.post(ROUTE, example("whole")).is(200);
+    api.post(ROUTE, example_template("whole")).is(200);
     let request = host.json("request create --template whole --priority 7", 0);
-    assert_eq!(
-        (
-            &request["state"],
-            &request["priority"],
-            &request["idle_timeout_seconds"],
-            &request["devices"][0]["type_name"]
-        ),
-        (
-            &json!("holding"),
-            &json!(7),
-            &json!(60),
-            &json!("GRID T4-16Q")
-        )
-    );
+    assert_eq!(request["state"], "holding");
+    assert_eq!(request["priority"], 7);
+    assert_eq!(request["idle_timeout_seconds"], 60);
+    assert_eq!(request["devices"][0]["type_name"], "GRID T4-16Q");
 
     host.ok("template create small --type T4-2Q --duration 2h --may-evict");
     host.ok("template update small --size 2").prints("2h0m0s");
     let small = host.json("template show small", 0);
-    assert_eq!(
-        (&small["numberOfGPUs"], &small["enableEviction"]),
-        (&json!(2), &json!(true))
-    );
+    assert_eq!(small["numberOfGPUs"], 2);
+    assert_eq!(small["enableEviction"], true);
     host.ok("request create --template small")
         .prints("2 × T4-2Q for 2h");
     host.run("request create --template small --type T4-2Q --memory 3")
@@ -186,9 +175,9 @@ fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too
         .exits(2)
         .says("there is no template small");
 
-    let mut wide = example("wide");
-    wide["numberOfGPUNodes"] = json!(2);
-    api.post(ROUTE, wide).is(200);
+    let mut two_node_template = example_template("wide");
+    two_node_template["numberOfGPUNodes"] = json!(2);
+    api.post(ROUTE, two_node_template).is(200);
     assert!(
         api.post("/v1/requests", json!({"template": "wide"}))
             .refuses(422, "never-fits")

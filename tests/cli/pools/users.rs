@@ -1,19 +1,23 @@
-//! What one user may do of another's. These are clients over TCP; the VM tests have users on the socket.
+//! The separation of users. The users here are clients over TCP; the VM tests have users on the
+//! socket.
 
 use reqwest::Method;
 use serde_json::json;
 
+use crate::api::poll_until;
 use crate::harness::{Host, MIG_GPU, SLICED_GPU, each};
-use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served, eventually};
+use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served};
 
-fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
+/// Starts a daemon with the pools `open` and `closed`. The result has the daemon and the clients
+/// `dashboard` and `prometheus`, both of which may use `open`.
+fn start_two_pools(host: &Host, closed_pool_clients: &str) -> (Served, Api, Api) {
     let pool = |name, gpu, clients| {
         format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nclients = [{clients}]\n")
     };
     let served = Served::start(
         host,
         &(pool("open", MIG_GPU, "'dashboard', 'prometheus'")
-            + &pool("closed", SLICED_GPU, second_pool)),
+            + &pool("closed", SLICED_GPU, closed_pool_clients)),
     );
     let other = served.authority.client(
         &served.api_url,
@@ -26,7 +30,7 @@ fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
 #[test]
 fn a_user_can_neither_see_nor_change_what_is_another_s() {
     let host = Host::simulated("");
-    let (served, owner, other) = serve(&host, "");
+    let (served, owner, other) = start_two_pools(&host, "");
     owner
         .post(
             "/v1/partitions",
@@ -101,7 +105,7 @@ fn a_user_can_neither_see_nor_change_what_is_another_s() {
 #[test]
 fn a_user_cannot_use_a_pool_that_excludes_them() {
     let host = Host::simulated("");
-    let (_served, user, member) = serve(&host, "'prometheus'");
+    let (_daemon_and_api, user, member) = start_two_pools(&host, "'prometheus'");
     let create =
         |api: &Api, requirements| api.post("/v1/partitions", json!({"requirements": requirements}));
     create(&user, json!({"id": "a", "pool": "closed"})).refuses(403, "forbidden");
@@ -130,43 +134,42 @@ fn a_user_cannot_use_a_pool_that_excludes_them() {
 #[test]
 fn a_queued_request_ends_when_its_owner_loses_the_pool_and_a_renamed_pool_keeps_its_holds() {
     let host = Host::simulated("");
-    let (served, _, member) = serve(&host, "'prometheus'");
-    let whole = json!({"pool": "closed", "duration": "1h"});
+    let (served, _, member) = start_two_pools(&host, "'prometheus'");
+    let whole_gpu_request = json!({"pool": "closed", "duration": "1h"});
     served
         .stranger()
         .with_token(ADMIN_TOKEN)
-        .post("/v1/requests", whole.clone())
+        .post("/v1/requests", whole_gpu_request.clone())
         .is(201);
-    member.post("/v1/requests", whole).is(201);
-    let edit = |old, new| {
-        host.configure(
-            &std::fs::read_to_string(host.path("etc/vgpuctl/config.toml"))
-                .unwrap()
-                .replace(old, new),
-        );
+    member.post("/v1/requests", whole_gpu_request).is(201);
+    let edit_config = |old, new| {
+        let config = std::fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap();
+        host.configure(&config.replace(old, new));
         host.ok("apply");
     };
-    let once = |id: u32, key: &str, value: &str| {
-        eventually(|| {
-            Some(host.json(&format!("request show {id}"), 0))
-                .filter(|own| own[key] == value)
-                .ok_or(key)
-        })
+    let wait_for_field = |id: u32, key: &str, value: &str| {
+        poll_until(
+            || host.json(&format!("request show {id}"), 0),
+            |request| request[key] == value,
+        )
     };
-    edit("clients = ['prometheus']", "");
+    edit_config("clients = ['prometheus']", "");
     assert_eq!(
-        each(&once(2, "reason", "cancelled")["problems"], "code"),
+        each(
+            &wait_for_field(2, "reason", "cancelled")["problems"],
+            "code"
+        ),
         ["forbidden"]
     );
-    edit("'closed'", "'renamed'");
-    once(1, "pool", "renamed");
+    edit_config("'closed'", "'renamed'");
+    wait_for_field(1, "pool", "renamed");
     host.ok("pool list").prints("80 GiB of 80 GiB taken");
 }
 
 #[test]
 fn a_quota_of_time_is_not_passed_by_a_partition() {
     let host = Host::simulated("");
-    let (_served, _, member) = serve(
+    let (_daemon_and_api, _, member) = start_two_pools(
         &host,
         "'prometheus']\nquota = { duration = '300d', devices = 1 }\ngroups = [",
     );

@@ -1,12 +1,13 @@
-//! The pools' state as a release stored it. Every later release must read these very texts, whose times are far ahead.
+//! The pools' state as a release stored it. Every later release must read exactly these texts,
+//! whose times are far in the future.
 
 use serde_json::json;
 
 use super::{LAB, serve};
+use crate::api::poll_until;
 use crate::harness::{Host, each};
-use crate::http::eventually;
 
-fn host_with(init_arguments: &str, rows: &str) -> Host {
+fn host_with_stored_rows(init_arguments: &str, rows: &str) -> Host {
     let host = Host::simulated(init_arguments);
     host.configure(LAB);
     host.write("var/lib/vgpuctl/vgpuctl.db", "");
@@ -21,13 +22,12 @@ fn host_with(init_arguments: &str, rows: &str) -> Host {
 
 #[test]
 fn version_1_of_partitions_requests_templates_and_quarantines_is_read() {
-    let host = host_with("", include_str!("version-1/requests.sql"));
+    let host = host_with_stored_rows("", include_str!("version-1/requests.sql"));
     let (_daemon, api) = serve(&host);
-    let render = eventually(|| {
-        Some(api.get("/v1/partitions/render").is(200))
-            .filter(|own| own["devices"][0]["exists"] == true)
-            .ok_or("absent")
-    });
+    let render = poll_until(
+        || api.get("/v1/partitions/render").is(200),
+        |partition| partition["devices"][0]["exists"] == true,
+    );
     assert_eq!(
         render["devices"][0]["uuid"],
         "ee7a6b63-6bda-53ba-aba1-9d637d6366d0"
@@ -51,24 +51,18 @@ fn version_1_of_partitions_requests_templates_and_quarantines_is_read() {
 #[test]
 fn a_hold_of_version_1_runs_on_with_its_guest_and_is_stopped_at_its_end() {
     let gpus = "--interface vfio --gpu a100-80gb@0000:17:00.0 --gpu a40@0000:65:00.0";
-    let host = host_with(gpus, include_str!("version-1/holding.sql"));
+    let host = host_with_stored_rows(gpus, include_str!("version-1/holding.sql"));
     host.configure(&format!("{LAB}stop = ['/stop']"));
     let (daemon, api) = serve(&host);
-    let is_there = |own: &serde_json::Value| own["devices"][0]["exists"] == true;
-    let before = eventually(|| {
-        Some(api.get("/v1/requests/1").is(200))
-            .filter(is_there)
-            .ok_or("absent")
-    });
+    let has_device = |request: &serde_json::Value| request["devices"][0]["exists"] == true;
+    let before = poll_until(|| api.get("/v1/requests/1").is(200), has_device);
     host.ok("sim start-guest tenant --vgpu 0000:17:00.4");
     daemon.stop(nix::sys::signal::Signal::SIGKILL);
 
     let (_daemon, api) = serve(&host);
     let after = api.get("/v1/requests/1").is(200);
-    assert_eq!(
-        (&after["state"], &after["expires"]),
-        (&json!("holding"), &before["expires"])
-    );
+    assert_eq!(after["state"], "holding");
+    assert_eq!(after["expires"], before["expires"]);
     assert!(
         after["expires"].as_str().unwrap().starts_with("2200"),
         "{after}"
@@ -93,20 +87,14 @@ fn a_hold_of_version_1_runs_on_with_its_guest_and_is_stopped_at_its_end() {
 #[test]
 fn version_1_of_shares_is_read() {
     let gpus = "--interface compute --gpu a100-80gb@0000:17:00.0 --gpu t4@0000:3b:00.0";
-    let host = host_with(gpus, include_str!("version-1/shares.sql"));
+    let host = host_with_stored_rows(gpus, include_str!("version-1/shares.sql"));
     let (_daemon, api) = serve(&host);
-    let is_active = |all: &serde_json::Value| each(all, "state") == ["active"; 2];
-    let all = eventually(|| {
-        Some(api.get("/v1/shares").is(200)["shares"].take())
-            .filter(is_active)
-            .ok_or("pending")
-    });
+    let is_active = |shares: &serde_json::Value| each(shares, "state") == ["active"; 2];
+    let shares = poll_until(|| api.get("/v1/shares").is(200)["shares"].take(), is_active);
+    assert_eq!(each(&shares, "means"), vec!["mig", "mps"]);
+    assert_eq!(shares[0]["mig_instance"]["start"], 4);
     assert_eq!(
-        (each(&all, "means"), &all[0]["mig_instance"]["start"]),
-        (vec!["mig", "mps"], &json!(4))
-    );
-    assert_eq!(
-        all[1]["asked"],
+        shares[1]["asked"],
         json!({"percent": 30, "memory_mib": 1024, "priority": "high"})
     );
 }

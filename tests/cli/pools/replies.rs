@@ -1,4 +1,4 @@
-//! An answer is the truth: under repetition, under load, and during a pause.
+//! The daemon's replies stay true when a call is repeated, under load, and during a pause.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -8,8 +8,8 @@ use reqwest::Method;
 use serde_json::json;
 
 use super::{lab, serve};
+use crate::api::poll_until;
 use crate::harness::{Host, codes, finish, items};
-use crate::http::eventually;
 
 #[test]
 fn a_call_that_is_repeated_under_its_key_creates_nothing_more_even_after_a_restart() {
@@ -45,13 +45,14 @@ fn a_call_that_is_repeated_under_its_key_creates_nothing_more_even_after_a_resta
         2
     );
 
-    let other = json!({"memory_gb": 20, "duration": "1h"});
-    api.send_keyed(Method::POST, "/v1/requests", &other, "/v1/requests")
+    let other_body = json!({"memory_gb": 20, "duration": "1h"});
+    api.send_keyed(Method::POST, "/v1/requests", &other_body, "/v1/requests")
         .refuses(422, "key-reused");
-    api.send_keyed(Method::POST, "/v1/requests", &other, "two words")
+    api.send_keyed(Method::POST, "/v1/requests", &other_body, "two words")
         .refuses(400, "bad-request");
     host.ok("partition remove p");
-    api.send_keyed(Method::POST, calls[1].0, &calls[1].1, calls[1].0)
+    let (route, body, ..) = &calls[1];
+    api.send_keyed(Method::POST, route, body, route)
         .refuses(409, "wrong-state");
 }
 
@@ -79,8 +80,8 @@ fn the_command_line_repeats_a_call_whose_answer_is_lost_and_gets_the_one_request
     let (host, _daemon, api) = lab("", "");
     api.get("/v1/pools").is(200);
     let socket = host.path("run/vgpuctl/api.sock");
-    let real = host.path("run/vgpuctl/real.sock");
-    std::fs::rename(&socket, &real).unwrap();
+    let daemon_socket = host.path("run/vgpuctl/real.sock");
+    std::fs::rename(&socket, &daemon_socket).unwrap();
     let relay = UnixListener::bind(&socket).unwrap();
     let command = host
         .command("--json request create --memory 10GB --duration 1h")
@@ -89,21 +90,15 @@ fn the_command_line_repeats_a_call_whose_answer_is_lost_and_gets_the_one_request
 
     // The relay passes the call on, and swallows the answer.
     let (from_command, _) = relay.accept().unwrap();
-    let mut to_daemon = UnixStream::connect(&real).unwrap();
+    let mut to_daemon = UnixStream::connect(&daemon_socket).unwrap();
     let mut call = Vec::new();
     BufReader::new(&from_command)
         .read_until(b'}', &mut call)
         .unwrap();
     to_daemon.write_all(&call).unwrap();
-    assert!(
-        BufReader::new(to_daemon)
-            .lines()
-            .next()
-            .unwrap()
-            .unwrap()
-            .contains("201")
-    );
-    std::fs::rename(&real, &socket).unwrap();
+    let status_line = BufReader::new(to_daemon).lines().next().unwrap().unwrap();
+    assert!(status_line.contains("201"));
+    std::fs::rename(&daemon_socket, &socket).unwrap();
     drop(from_command);
 
     assert_eq!(
@@ -116,25 +111,24 @@ fn the_command_line_repeats_a_call_whose_answer_is_lost_and_gets_the_one_request
 #[test]
 fn a_change_is_made_if_one_database_is_locked_and_never_if_it_is_refused() {
     let (host, daemon, api) = lab("", "");
-    let ask = || api.post("/v1/requests", json!({"memory_gb": 10, "duration": "1h"}));
-    ask().is(201);
+    let create_request = || api.post("/v1/requests", json!({"memory_gb": 10, "duration": "1h"}));
+    create_request().is(201);
     let lock = |name: &str| {
         let database =
             rusqlite::Connection::open(host.path(&format!("var/lib/vgpuctl/{name}"))).unwrap();
         database.execute_batch("BEGIN EXCLUSIVE").unwrap();
         database
     };
-    let of_history = lock("vgpuctl.db");
-    ask().is(201);
+    let history_lock = lock("vgpuctl.db");
+    create_request().is(201);
     assert!(codes(&api.get("/v1/pools").is(200)).contains(&"database-failed"));
-    let of_pools = lock("pools.db");
-    ask().refuses(503, "database-failed");
-    drop((of_history, of_pools));
-    eventually(|| {
-        Some(api.get("/v1/pools").is(200))
-            .filter(|all| codes(all).is_empty())
-            .ok_or("still failing")
-    });
+    let pools_lock = lock("pools.db");
+    create_request().refuses(503, "database-failed");
+    drop((history_lock, pools_lock));
+    poll_until(
+        || api.get("/v1/pools").is(200),
+        |pools| codes(pools).is_empty(),
+    );
     host.ok("history").prints("request 2: queue");
     daemon.stop(Signal::SIGKILL);
     let (_daemon, api) = serve(&host);
@@ -152,8 +146,8 @@ fn each_of_many_commands_at_a_time_gets_its_own_request_and_its_place() {
     let commands: Vec<_> = (0..120).map(start).collect();
     let mut ids: Vec<u64> = commands
         .into_iter()
-        .map(|own| {
-            finish(own, "create".into()).exits(0).json()["id"]
+        .map(|command| {
+            finish(command, "create".into()).exits(0).json()["id"]
                 .as_u64()
                 .unwrap()
         })
@@ -180,15 +174,14 @@ fn a_release_during_a_pause_is_stored_and_says_so_with_no_error() {
         "{released}"
     );
     host.ok("resume");
-    eventually(|| {
-        Some(host.json("request show 1", 0))
-            .filter(|own| own["state"] == "ended")
-            .ok_or("not ended")
-    });
+    poll_until(
+        || host.json("request show 1", 0),
+        |request| request["state"] == "ended",
+    );
 }
 
 #[test]
-fn a_slip_in_a_request_is_named() {
+fn a_mistake_in_a_request_is_named() {
     let host = Host::simulated("");
     let refusal = host
         .run("request create --memory 20")

@@ -1,4 +1,4 @@
-//! The hook that updates a container's loader cache, with glibc's own `ldconfig` to read what it writes.
+//! The hook that updates a container's loader cache. glibc's own `ldconfig` reads what it writes.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -7,9 +7,9 @@ use serde_json::json;
 
 use crate::harness::{BINARY, Host, Ran, run};
 
-const COMPAT: &str = "/usr/local/cuda/compat";
+const COMPAT_DIR: &str = "/usr/local/cuda/compat";
 
-fn container() -> Host {
+fn container_bundle() -> Host {
     let bundle = Host::bare("--root");
     bundle.write(
         "config.json",
@@ -32,8 +32,8 @@ fn run_hook(bundle: &Host, driver: &str) -> Ran {
     run(hook.stdin(fs::File::open(bundle.path("state.json")).unwrap())).exits(0)
 }
 
-/// The lines of `ldconfig -p` that name a library.
-fn listed(bundle: &Host) -> Vec<String> {
+/// Gives the lines of `ldconfig -p` that name a library.
+fn cached_libraries(bundle: &Host) -> Vec<String> {
     let mut ldconfig = bundle.program("/sbin/ldconfig");
     let printed = run(ldconfig
         .args(["-p", "-C"])
@@ -47,8 +47,8 @@ fn listed(bundle: &Host) -> Vec<String> {
         .collect()
 }
 
-fn paths_of(bundle: &Host, name: &str) -> Vec<String> {
-    let lines = listed(bundle)
+fn cached_paths_of(bundle: &Host, name: &str) -> Vec<String> {
+    let lines = cached_libraries(bundle)
         .into_iter()
         .filter(|line| line.starts_with(&format!("{name} (libc6,")));
     lines
@@ -58,10 +58,10 @@ fn paths_of(bundle: &Host, name: &str) -> Vec<String> {
 
 #[test]
 fn the_driver_joins_the_image_s_own_libraries_once_however_often_the_container_starts() {
-    let bundle = container();
+    let bundle = container_bundle();
     // The image has this machine's libraries, and one for newer processors.
-    let own = fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = own
+    let memory_maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let libc = memory_maps
         .split_whitespace()
         .find(|word| word.ends_with("/libc.so.6"))
         .unwrap();
@@ -78,13 +78,13 @@ fn the_driver_joins_the_image_s_own_libraries_once_however_often_the_container_s
     let is_other = |line: &String| {
         !line.starts_with("libcuda.so.1 ") && !line.starts_with("libnvidia-ml.so.1 ")
     };
-    let others = || {
-        listed(&bundle)
+    let other_libraries = || {
+        cached_libraries(&bundle)
             .into_iter()
             .filter(is_other)
             .collect::<Vec<_>>()
     };
-    let before = others();
+    let before = other_libraries();
     assert!(
         before
             .iter()
@@ -95,42 +95,47 @@ fn the_driver_joins_the_image_s_own_libraries_once_however_often_the_container_s
     for _start in 0..2 {
         assert_eq!(run_hook(&bundle, "580.65.05").stderr, "");
         assert_eq!(
-            paths_of(&bundle, "libcuda.so.1"),
+            cached_paths_of(&bundle, "libcuda.so.1"),
             ["/usr/lib64/libcuda.so.1"]
         );
         assert_eq!(
-            paths_of(&bundle, "libnvidia-ml.so.1"),
+            cached_paths_of(&bundle, "libnvidia-ml.so.1"),
             ["/usr/lib64/libnvidia-ml.so.1"]
         );
-        assert_eq!(others(), before);
+        assert_eq!(other_libraries(), before);
     }
 }
 
 #[test]
 fn the_image_s_libcuda_is_preferred_only_if_it_is_newer_and_works_on_the_host_s_branch() {
-    let bundle = container();
+    let bundle = container_bundle();
     let dir = "rootfs/usr/local/cuda-12.9/compat";
     bundle.write(&format!("{dir}/libcuda.so.1"), "");
     symlink("/usr/local/cuda-12.9", bundle.path("rootfs/usr/local/cuda")).unwrap();
-    let noted = "\x7fELF\0NVIDIA Corporation\0\0{\"format\":1,\"driver\":[535,570,575]}\0";
+    let library_with_branch_note =
+        "\x7fELF\0NVIDIA Corporation\0\0{\"format\":1,\"driver\":[535,570,575]}\0";
     for (library, driver, is_preferred) in [
-        (noted, "535.161.05", true),
-        (noted, "550.163.02", false),
-        (noted, "575.51.03", true),
-        (noted, "575.64", false),
+        (library_with_branch_note, "535.161.05", true),
+        (library_with_branch_note, "550.163.02", false),
+        (library_with_branch_note, "575.51.03", true),
+        (library_with_branch_note, "575.64", false),
         ("\x7fELF", "550.163.02", true),
         ("\x7fELF", "575.51.03", false),
     ] {
         bundle.write(&format!("{dir}/libcuda.so.575.57.08"), library);
         run_hook(&bundle, driver);
-        let expected = if is_preferred { COMPAT } else { "/usr/lib64" };
+        let expected = if is_preferred {
+            COMPAT_DIR
+        } else {
+            "/usr/lib64"
+        };
         assert_eq!(
-            paths_of(&bundle, "libcuda.so.1"),
+            cached_paths_of(&bundle, "libcuda.so.1"),
             [format!("{expected}/libcuda.so.1")],
             "{driver}"
         );
         assert_eq!(
-            paths_of(&bundle, "libnvidia-ml.so.1"),
+            cached_paths_of(&bundle, "libnvidia-ml.so.1"),
             ["/usr/lib64/libnvidia-ml.so.1"]
         );
         assert_eq!(
@@ -145,7 +150,7 @@ fn the_image_s_libcuda_is_preferred_only_if_it_is_newer_and_works_on_the_host_s_
 #[test]
 fn no_link_in_an_image_leads_the_hook_out_of_it_and_no_image_makes_it_fail() {
     for link in ["rootfs/etc", "rootfs/etc/ld.so.cache"] {
-        let bundle = container();
+        let bundle = container_bundle();
         bundle.write("outside/ld.so.cache", fs::read("/etc/ld.so.cache").unwrap());
         let target = bundle.path(&link.replace("rootfs/etc", "outside"));
         if link == "rootfs/etc" {
@@ -158,7 +163,7 @@ fn no_link_in_an_image_leads_the_hook_out_of_it_and_no_image_makes_it_fail() {
                 == fs::read("/etc/ld.so.cache").unwrap()
         );
     }
-    let bundle = container();
+    let bundle = container_bundle();
     bundle.write("rootfs/etc/ld.so.cache", "not a cache");
     run_hook(&bundle, "580.65.05").says("in no format of glibc's");
     assert_eq!(
