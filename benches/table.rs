@@ -59,6 +59,11 @@ impl Unit {
     }
 }
 
+/// Prints a row for a figure that has no target.
+pub fn report(name: &str, unit: Unit, value: f64) {
+    println!("| {name} | {} | | | 1 | none |", unit.show(value));
+}
+
 /// A Markdown table, printed row by row.
 pub struct Table {
     only: Vec<String>,

@@ -16,14 +16,14 @@ pub struct Vgpu {
 }
 
 impl Vgpu {
-    pub fn create_path(&self) -> String {
+    fn create_path(&self) -> String {
         format!(
             "{DEVICES}/{}/mdev_supported_types/{TYPE}/create",
             self.parent
         )
     }
 
-    pub fn remove_path(&self) -> String {
+    fn remove_path(&self) -> String {
         format!("/sys/bus/mdev/devices/{}/remove", self.uuid)
     }
 }
@@ -152,12 +152,12 @@ impl Host {
         ended - began
     }
 
-    pub fn settle(&self) {
+    fn settle(&self) {
         self.machine.sh("udevadm settle --timeout 230");
     }
 }
 
-pub fn numbers<const N: usize>(text: &str) -> [f64; N] {
+fn numbers<const N: usize>(text: &str) -> [f64; N] {
     text.split_whitespace()
         .map(|word| word.parse().unwrap())
         .collect::<Vec<_>>()

@@ -12,18 +12,18 @@ mod table;
 
 use std::process::ExitCode;
 
-use host::{Host, VFS, numbers};
+use host::{Host, VFS};
 use table::Unit::Seconds;
-use table::{Table, Target};
+use table::{Samples, Table, Target};
 
-/// How long the daemon lets an mdev's events die down before it acts.
-const DEBOUNCE: f64 = 0.1;
+const REPAIR_ROUNDS: usize = 15;
+const REPAIR_LIMIT_SECONDS: f64 = 1.0;
 const MDEVCTL: &str = "mdevctl list; mdevctl types";
 
 /// The name of a row, and what measures it.
 type Work = (&'static str, fn(&Host, &mut Table, &str));
 
-const WORKS: [Work; 8] = [
+const WORKS: [Work; 7] = [
     (
         "`status`, against `mdevctl list` and `types`",
         |host, table, name| {
@@ -37,22 +37,11 @@ const WORKS: [Work; 8] = [
         },
     ),
     ("The same through the daemon", |host, table, name| {
-        with_daemon(host, |_| {
+        with_daemon(host, || {
             against_mdevctl(host, table, name, "vgpuctl apply", 2.0)
         });
     }),
-    (
-        "A repair less the debounce, against one create",
-        |host, table, name| {
-            repair(host, table, name, "ordinary", Target::AtMost(Some(5.0)));
-        },
-    ),
-    (
-        "The same, against one at real-time priority",
-        |host, table, name| {
-            repair(host, table, name, "first", Target::AtMost(None));
-        },
-    ),
+    ("A repair of a removed mdev, median of 15", repair),
     (
         "Empty host to all vGPUs, against the floor",
         |host, table, name| {
@@ -131,38 +120,29 @@ fn build(host: &Host, table: &mut Table, name: &str, keep_vfs: bool, other: (&st
         .sh("rm -rf /var/lib/vgpuctl/gpus /etc/mdevctl.d/0000*; vgpuctl apply");
 }
 
-/// The action is given the daemon's pid.
-fn with_daemon(host: &Host, action: impl FnOnce(&str)) {
-    action(
-        &host
-            .machine
-            .sh("systemctl start vgpuctl; systemctl show --value --property MainPID vgpuctl"),
-    );
+fn with_daemon(host: &Host, action: impl FnOnce()) {
+    host.machine.sh("systemctl start vgpuctl");
+    action();
     host.machine.sh("systemctl stop vgpuctl");
 }
 
-/// `priority` is that of the raw create. The daemon's is ordinary, so udevd runs in the middle of it.
-fn repair(host: &Host, table: &mut Table, name: &str, priority: &str, target: Target) {
+/// Times the daemon from the removal of an mdev until the kernel has bound it again. The limit
+/// applies only on KVM, since an emulated time says little about a real host.
+fn repair(host: &Host, table: &mut Table, name: &str) {
     let vgpu = host.vgpus().last().unwrap();
-    let (uuid, remove, create) = (&vgpu.uuid, vgpu.remove_path(), vgpu.create_path());
-    with_daemon(host, |pid| {
-        table.compare(name, (15, Seconds, target), |ours| {
-            // It returns once the daemon has done all that the last sample left it.
-            host.time("sleep 0.5; vgpuctl apply");
-            if ours {
-                let [_, until_back] = numbers(
-                    &host
-                        .machine
-                        .sh(&format!("time-mdev {uuid} {remove} 1 first")),
-                );
-                assert!(until_back / 1e6 > DEBOUNCE);
-                return until_back / 1e6 - DEBOUNCE;
-            }
-            let [until_bound, _] = numbers(&host.machine.sh(&format!(
-                "kill -STOP {pid}; echo 1 >{remove}; udevadm settle
-                 time-mdev {uuid} {create} {uuid} {priority}; kill -CONT {pid}"
-            )));
-            until_bound / 1e6
-        });
+    let remove_and_wait = format!("time-mdev {}", vgpu.uuid);
+    let time_one_repair = |_| {
+        // `apply` returns once the daemon has finished the work that the last sample left it.
+        host.time("sleep 0.5; vgpuctl apply");
+        let microseconds: f64 = host.machine.sh(&remove_and_wait).parse().unwrap();
+        microseconds / 1e6
+    };
+    with_daemon(host, || {
+        let seconds = Samples::of((0..REPAIR_ROUNDS).map(time_one_repair)).median();
+        if *machine::KVM_WORKS {
+            table.limit(name, Seconds, seconds, REPAIR_LIMIT_SECONDS);
+        } else {
+            table::report(name, Seconds, seconds);
+        }
     });
 }

@@ -36,9 +36,12 @@ pub fn rig(relative: &str) -> PathBuf {
     dir.join(relative)
 }
 
-/// `/dev/kvm` can exist and not work, so a kernel is booted on it. With no root it panics, and QEMU ends.
-static ACCELERATOR: LazyLock<&str> = LazyLock::new(|| {
-    const KVM: &str = "-accel kvm,kernel-irqchip=split -cpu host";
+const KVM: &str = "-accel kvm,kernel-irqchip=split -cpu host";
+const EMULATION: &str = "-accel tcg -cpu qemu64";
+
+/// Says whether the VMs run on KVM. `/dev/kvm` can exist and not work, so a trial kernel is booted
+/// on it. That kernel panics for want of a root file system, which ends QEMU.
+pub static KVM_WORKS: LazyLock<bool> = LazyLock::new(|| {
     let mut trial = Command::new("timeout");
     trial
         .args("--signal=KILL 10 qemu-system-x86_64 -machine q35 -nodefaults -no-reboot".split(' '));
@@ -61,7 +64,7 @@ static ACCELERATOR: LazyLock<&str> = LazyLock::new(|| {
             "emulated, without KVM"
         }
     );
-    if works { KVM } else { "-accel tcg -cpu qemu64" }
+    works
 });
 
 /// One boot.
@@ -73,16 +76,16 @@ struct Qemu {
 
 impl Qemu {
     fn start(dir: &Path, Hardware { buses, vfs }: Hardware) -> Self {
+        let accelerator = if *KVM_WORKS { KVM } else { EMULATION };
         let mut options = format!(
-            "-machine q35 {} -smp 1 -m 1024 -nodefaults -no-reboot -display none -nic none
+            "-machine q35 {accelerator} -smp 1 -m 1024 -nodefaults -no-reboot -display none -nic none
              -serial file:console -kernel vmlinuz -initrd initramfs -device intel-iommu,intremap=on
              -drive file=disk.img,format=raw,cache=unsafe,if=none,id=disk
              -device virtio-blk-pci,drive=disk,bus=pcie.0
              -fsdev local,id=share,path=share,security_model=none,readonly=on
              -device virtio-9p-pci,fsdev=share,mount_tag=share,bus=pcie.0
              -chardev stdio,id=agent,signal=off
-             -device virtio-serial-pci,bus=pcie.0 -device virtserialport,chardev=agent,name=agent",
-            *ACCELERATOR
+             -device virtio-serial-pci,bus=pcie.0 -device virtserialport,chardev=agent,name=agent"
         );
         // NVMe is QEMU 7's only device with SR-IOV. It lands on the bus after its expander's.
         for bus in buses {
