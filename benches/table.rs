@@ -1,28 +1,28 @@
-//! Takes samples of two things in turn, and prints how they compare.
+//! The table of results: it samples two things in turn, and prints how they compare.
 
 use std::fmt;
 use std::process::ExitCode;
 
 #[derive(Clone, Copy)]
-pub enum Unit {
+pub enum MeasurementUnit {
     Seconds,
     Mebibytes,
     Percent,
 }
 
-/// `None` where the figure is only reported.
+/// The bound on the ratio of two measurements. The bound is `None` if the ratio is only reported.
 #[derive(Clone, Copy)]
-pub enum Target {
-    /// Ours divided by theirs.
+pub enum RatioTarget {
+    /// Our figure divided by the baseline must not exceed the bound.
     AtMost(Option<f64>),
-    /// Theirs divided by ours.
+    /// The baseline divided by our figure must reach the bound.
     Faster(Option<f64>),
 }
 
-/// Sorted, and never empty.
-pub struct Samples(Vec<f64>);
+/// One or more measurements, in ascending order.
+pub struct SortedSamples(Vec<f64>);
 
-impl Samples {
+impl SortedSamples {
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let mut values: Vec<f64> = values.into_iter().collect();
         assert!(!values.is_empty());
@@ -35,10 +35,11 @@ impl Samples {
     }
 }
 
-impl fmt::Display for Samples {
+impl fmt::Display for SortedSamples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let digits = if self.median() < 0.5 { 3 } else { 2 };
-        let (least, most) = (self.0[0], self.0[self.0.len() - 1]);
+        let least = self.0[0];
+        let most = self.0[self.0.len() - 1];
         write!(
             f,
             "{:.digits$} ({least:.digits$} to {most:.digits$})",
@@ -47,7 +48,7 @@ impl fmt::Display for Samples {
     }
 }
 
-impl Unit {
+impl MeasurementUnit {
     fn show(self, value: f64) -> String {
         match self {
             Self::Seconds if value < 0.1 => format!("{:.2} ms", value * 1e3),
@@ -60,96 +61,96 @@ impl Unit {
 }
 
 /// Prints a row for a figure that has no target.
-pub fn report(name: &str, unit: Unit, value: f64) {
+pub fn report(name: &str, unit: MeasurementUnit, value: f64) {
     println!("| {name} | {} | | | 1 | none |", unit.show(value));
 }
 
 /// A Markdown table, printed row by row.
-pub struct Table {
-    only: Vec<String>,
-    missed: usize,
+pub struct ResultTable {
+    filter_words: Vec<String>,
+    missed_targets: usize,
 }
 
-impl Table {
-    /// The arguments are words, of which a row's name must have all.
+impl ResultTable {
+    /// Prints the heading. The program's arguments select the rows whose names contain them all.
     pub fn begin() -> Self {
         println!(
             "| Work | Ours | Against | Ratio: median (range) | Rounds | Target |\n|---|---|---|---|---|---|"
         );
         Self {
-            only: std::env::args()
+            filter_words: std::env::args()
                 .skip(1)
                 .filter(|word| !word.starts_with('-'))
                 .collect(),
-            missed: 0,
+            missed_targets: 0,
         }
     }
 
     pub fn wants(&self, name: &str) -> bool {
-        self.only.iter().all(|word| name.contains(word))
+        self.filter_words.iter().all(|word| name.contains(word))
     }
 
-    /// `sample(true)` measures ours, and `sample(false)` theirs. They take turns to go first, and each
-    /// ratio is of two samples from one round, so that a machine that slows down costs both alike.
+    /// Prints a row that compares our figure, `sample(true)`, with a baseline, `sample(false)`. The
+    /// two take turns to go first. Each ratio is of two samples from one round, so that a machine
+    /// that slows down costs both alike.
     pub fn compare(
         &mut self,
         name: &str,
-        (rounds, unit, target): (usize, Unit, Target),
+        rounds: usize,
+        unit: MeasurementUnit,
+        target: RatioTarget,
         mut sample: impl FnMut(bool) -> f64,
     ) {
         if !self.wants(name) {
             return;
         }
-        let round = |round: usize| {
-            let ours_first = round.is_multiple_of(2);
-            let (first, second) = (sample(ours_first), sample(!ours_first));
-            if ours_first {
-                (first, second)
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
+        for round in 0..rounds {
+            if round.is_multiple_of(2) {
+                ours.push(sample(true));
+                theirs.push(sample(false));
             } else {
-                (second, first)
+                theirs.push(sample(false));
+                ours.push(sample(true));
             }
-        };
-        let pairs: Vec<(f64, f64)> = (0..rounds).map(round).collect();
-        let of = |pick: fn(&(f64, f64)) -> f64| Samples::of(pairs.iter().map(pick));
-        let (slower, faster) = (
-            of(|(ours, theirs)| ours / theirs),
-            of(|(ours, theirs)| theirs / ours),
-        );
+        }
+        let pairs = || ours.iter().zip(&theirs);
+        let slower = SortedSamples::of(pairs().map(|(ours, theirs)| ours / theirs));
+        let faster = SortedSamples::of(pairs().map(|(ours, theirs)| theirs / ours));
         let (ratio, verdict) = match target {
-            Target::AtMost(None) => (format!("{slower}×"), "none".to_owned()),
-            Target::AtMost(Some(most)) => (
+            RatioTarget::AtMost(None) => (format!("{slower}×"), "none".to_owned()),
+            RatioTarget::AtMost(Some(most)) => (
                 format!("{slower}×"),
                 self.judge(&format!("at most {most}×"), slower.median() <= most),
             ),
-            Target::Faster(Some(least)) => (
+            RatioTarget::Faster(Some(least)) => (
                 format!("{faster}× faster"),
                 self.judge(&format!("{least}× faster"), faster.median() >= least),
             ),
-            Target::Faster(None) => (format!("{faster}× faster"), "none".to_owned()),
+            RatioTarget::Faster(None) => (format!("{faster}× faster"), "none".to_owned()),
         };
-        let (ours, theirs) = (
-            unit.show(of(|pair| pair.0).median()),
-            unit.show(of(|pair| pair.1).median()),
-        );
+        let ours = unit.show(SortedSamples::of(ours).median());
+        let theirs = unit.show(SortedSamples::of(theirs).median());
         println!("| {name} | {ours} | {theirs} | {ratio} | {rounds} | {verdict} |");
     }
 
-    /// A figure that is compared with nothing but its limit.
-    pub fn limit(&mut self, name: &str, unit: Unit, value: f64, limit: f64) {
+    /// Prints a row for a figure that must stay under a fixed limit.
+    pub fn limit(&mut self, name: &str, unit: MeasurementUnit, value: f64, limit: f64) {
         let verdict = self.judge(&format!("under {}", unit.show(limit)), value < limit);
         println!("| {name} | {} | | | 1 | {verdict} |", unit.show(value));
     }
 
     fn judge(&mut self, target: &str, is_met: bool) -> String {
-        self.missed += usize::from(!is_met);
+        self.missed_targets += usize::from(!is_met);
         format!("{target}: {}", if is_met { "met" } else { "**missed**" })
     }
 
     pub fn finish(self) -> ExitCode {
-        if self.missed == 0 {
+        if self.missed_targets == 0 {
             return ExitCode::SUCCESS;
         }
-        eprintln!("targets missed: {}", self.missed);
+        eprintln!("targets missed: {}", self.missed_targets);
         ExitCode::FAILURE
     }
 }

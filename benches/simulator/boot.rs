@@ -11,13 +11,13 @@ const LAYOUT: &str = "vgpus = { L40S-3Q = 16 }";
 /// This many disks bring a domain to about 3 KiB, as a real one has.
 const DISKS: usize = 40;
 
-pub struct Host {
+pub struct HostWithDomains {
     simulated: HostInMemory,
     _dir: TempDir,
 }
 
-impl Host {
-    /// Each domain names a vGPU of its own.
+impl HostWithDomains {
+    /// Builds a host on which each domain names a vGPU of its own.
     pub fn new(gpus: u32, domains: usize) -> Self {
         let dir = tempfile::tempdir_in("/dev/shm")
             .or_else(|_| tempfile::tempdir())

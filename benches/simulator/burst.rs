@@ -1,4 +1,4 @@
-//! What a burst of requests costs the daemon, on 8 A100s and a real disk.
+//! Measures what a burst of requests costs the daemon, on 8 A100s and a real disk.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,17 +8,19 @@ use std::time::Instant;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::daemon::Daemon;
-use crate::host::Host;
-use crate::table::{Samples, Table, Target, Unit};
+use crate::daemon::DaemonProcess;
+use crate::host::BenchmarkHost;
+use crate::table::{MeasurementUnit, RatioTarget, ResultTable, SortedSamples};
 
 const CLIENTS: usize = 64;
 /// The host's limit is 10,000 open requests, and these last ones come one at a time.
-const SINGLES: usize = 15;
-const COMMANDS: usize = 96;
+const SINGLE_REQUESTS: usize = 15;
+const PARALLEL_COMMANDS: usize = 96;
 
-fn start() -> (Host, Daemon) {
-    let host = Host(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+fn start_daemon_with_pool() -> (BenchmarkHost, DaemonProcess) {
+    let host = BenchmarkHost {
+        dir: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+    };
     let cards = (1..=8).map(|bus| format!("--gpu=a100-80gb@0000:{bus:02x}:00.0"));
     assert!(
         host.command(&["sim", "init"])
@@ -28,17 +30,17 @@ fn start() -> (Host, Daemon) {
             .success()
     );
     let pool = "[[pools]]\nname = 'lab'\nmatch.model = '*'\nquota.requests = 10000\n";
-    std::fs::write(host.0.path().join("etc/vgpuctl/config.toml"), pool).unwrap();
-    let daemon = Daemon::start(&host);
+    std::fs::write(host.dir.path().join("etc/vgpuctl/config.toml"), pool).unwrap();
+    let daemon = DaemonProcess::start(&host);
     (host, daemon)
 }
 
 /// Each client sends its next request, under a key of its own, as soon as it has its answer.
-async fn submit(socket: PathBuf, next: Arc<AtomicUsize>, last: usize, has_priorities: bool) {
+async fn submit(socket: PathBuf, next: Arc<AtomicUsize>, end: usize, has_priorities: bool) {
     let mut stream = BufReader::new(UnixStream::connect(socket).await.unwrap());
     loop {
         let number = next.fetch_add(1, Ordering::Relaxed);
-        if number >= last {
+        if number >= end {
             return;
         }
         let priority = if has_priorities {
@@ -71,7 +73,7 @@ async fn submit(socket: PathBuf, next: Arc<AtomicUsize>, last: usize, has_priori
     }
 }
 
-/// Gives the seconds until the last answer.
+/// Submits one request for each number, and gives the seconds until the last answer.
 fn burst(dir: &Path, numbers: std::ops::Range<usize>, clients: usize, has_priorities: bool) -> f64 {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -95,58 +97,67 @@ fn burst(dir: &Path, numbers: std::ops::Range<usize>, clients: usize, has_priori
     began.elapsed().as_secs_f64()
 }
 
-pub fn measure(table: &mut Table) {
+pub fn measure(table: &mut ResultTable) {
     let name = "A burst of 10,000 requests from 64 clients, against 1,000";
     table.compare(
         name,
-        (3, Unit::Seconds, Target::AtMost(Some(12.0))),
+        3,
+        MeasurementUnit::Seconds,
+        RatioTarget::AtMost(Some(12.0)),
         |ours| {
-            let (host, _daemon) = start();
+            let (host, _daemon) = start_daemon_with_pool();
             burst(
-                host.0.path(),
+                host.dir.path(),
                 0..if ours { 10_000 } else { 1000 },
                 CLIENTS,
                 false,
             )
         },
     );
-    for (has_priorities, kind) in [(false, "one priority"), (true, "300 priorities")] {
-        let (host, daemon) = start();
-        let most = 10_000 - SINGLES;
-        let seconds = burst(host.0.path(), 0..most, CLIENTS, has_priorities);
-        let singles = Samples::of(
-            (most..10_000)
-                .map(|number| burst(host.0.path(), number..number + 1, 1, has_priorities)),
+    for (has_priorities, priorities) in [(false, "one priority"), (true, "300 priorities")] {
+        let (host, daemon) = start_daemon_with_pool();
+        let burst_size = 10_000 - SINGLE_REQUESTS;
+        let seconds = burst(host.dir.path(), 0..burst_size, CLIENTS, has_priorities);
+        let singles = SortedSamples::of(
+            (burst_size..10_000)
+                .map(|number| burst(host.dir.path(), number..number + 1, 1, has_priorities)),
         );
         table.limit(
-            &format!("A burst of 10,000 requests of {kind}"),
-            Unit::Seconds,
+            &format!("A burst of 10,000 requests of {priorities}"),
+            MeasurementUnit::Seconds,
             seconds,
             20.0,
         );
-        table.limit("The same: one more", Unit::Seconds, singles.median(), 0.02);
+        table.limit(
+            "The same: one more",
+            MeasurementUnit::Seconds,
+            singles.median(),
+            0.02,
+        );
         table.limit(
             "The same: the daemon's peak memory",
-            Unit::Mebibytes,
-            daemon.mebibytes("VmHWM:"),
+            MeasurementUnit::Mebibytes,
+            daemon.memory_mib("VmHWM:"),
             150.0,
         );
     }
-    let (host, _daemon) = start();
+    let (host, _daemon) = start_daemon_with_pool();
     let create = || {
         host.command(&["request", "create", "--memory", "20GB", "--duration", "1h"])
             .status()
             .unwrap()
     };
     let failures: usize = std::thread::scope(|scope| {
-        let tenfold = || (0..10).filter(|_| !create().success()).count();
-        let users: Vec<_> = (0..COMMANDS).map(|_| scope.spawn(tenfold)).collect();
+        let count_failures_of_ten = || (0..10).filter(|_| !create().success()).count();
+        let users: Vec<_> = (0..PARALLEL_COMMANDS)
+            .map(|_| scope.spawn(count_failures_of_ten))
+            .collect();
         users.into_iter().map(|user| user.join().unwrap()).sum()
     });
-    let percent = failures as f64 * 10.0 / COMMANDS as f64;
+    let percent = failures as f64 * 10.0 / PARALLEL_COMMANDS as f64;
     table.limit(
         "A burst of 960 commands, 96 at a time: unanswered",
-        Unit::Percent,
+        MeasurementUnit::Percent,
         percent,
         0.1,
     );

@@ -1,31 +1,31 @@
-//! What the daemon costs a host with 256 vGPUs.
+//! Measures what the daemon costs a host with 256 vGPUs.
 
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use crate::host::Host;
-use crate::table::{Table, Unit};
+use crate::host::BenchmarkHost;
+use crate::table::{MeasurementUnit, ResultTable};
 
-/// Three of the daemon's polls.
-const IDLE: Duration = Duration::from_secs(181);
-const WARM_UP: usize = 100;
+/// The idle period covers three of the daemon's polls.
+const IDLE_PERIOD: Duration = Duration::from_secs(181);
+const WARM_UP_RELOADS: usize = 100;
 const RELOADS: usize = 10_000;
-/// The allocator's own coming and going. A leak of 60 bytes at each reload is more.
-const NO_GROWTH_MIB: f64 = 0.5;
+/// The allocator's own use varies by this much. A leak of 60 bytes at each reload exceeds it.
+const GROWTH_LIMIT_MIB: f64 = 0.5;
 
-pub struct Daemon(Child);
+pub struct DaemonProcess(Child);
 
-impl Drop for Daemon {
+impl Drop for DaemonProcess {
     fn drop(&mut self) {
         _ = self.0.kill();
         _ = self.0.wait();
     }
 }
 
-impl Daemon {
-    /// Returns after its first run.
-    pub fn start(host: &Host) -> Self {
-        let socket = host.0.path().join("run/vgpuctl/api.sock");
+impl DaemonProcess {
+    /// Starts the daemon, and returns after its first run.
+    pub fn start(host: &BenchmarkHost) -> Self {
+        let socket = host.dir.path().join("run/vgpuctl/api.sock");
         _ = std::fs::remove_file(&socket);
         let daemon = Self(host.command(&["daemon"]).spawn().unwrap());
         while !socket.exists() {
@@ -35,8 +35,8 @@ impl Daemon {
         daemon
     }
 
-    /// By its name in `/proc/PID/status`.
-    pub fn mebibytes(&self, field: &str) -> f64 {
+    /// Reads a field of `/proc/PID/status`, in MiB.
+    pub fn memory_mib(&self, field: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
         let value = status
             .lines()
@@ -45,7 +45,8 @@ impl Daemon {
         value.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
     }
 
-    /// On the simulator it has no workers, and none of its threads ends.
+    /// Sums the CPU time of the daemon's threads. On the simulator the daemon has no workers, and
+    /// none of its threads ends.
     fn cpu_seconds(&self) -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap();
         let stats = threads.map(|thread| {
@@ -57,33 +58,38 @@ impl Daemon {
     }
 }
 
-pub fn measure(host: &Host, table: &mut Table) {
-    let daemon = Daemon::start(host);
-    let reload = |times| (0..times).for_each(|_| _ = host.time(&["apply"]));
-    reload(WARM_UP);
-    let (began, used) = (Instant::now(), daemon.cpu_seconds());
-    std::thread::sleep(IDLE);
-    let share = (daemon.cpu_seconds() - used) / began.elapsed().as_secs_f64();
+pub fn measure(host: &BenchmarkHost, table: &mut ResultTable) {
+    let daemon = DaemonProcess::start(host);
+    let reload = |times| {
+        for _ in 0..times {
+            host.time(&["apply"]);
+        }
+    };
+    reload(WARM_UP_RELOADS);
+    let began = Instant::now();
+    let cpu_before = daemon.cpu_seconds();
+    std::thread::sleep(IDLE_PERIOD);
+    let share = (daemon.cpu_seconds() - cpu_before) / began.elapsed().as_secs_f64();
     table.limit(
         "The idle daemon at 256 vGPUs: share of a core",
-        Unit::Percent,
+        MeasurementUnit::Percent,
         share * 100.0,
         0.1,
     );
     // The kernel may drop the pages of the program while it idles, and their return is no growth.
-    let before = daemon.mebibytes("RssAnon:");
+    let before = daemon.memory_mib("RssAnon:");
     reload(RELOADS);
-    let growth = daemon.mebibytes("RssAnon:") - before;
+    let growth = daemon.memory_mib("RssAnon:") - before;
     table.limit(
         "The same: growth over 10,000 reloads",
-        Unit::Mebibytes,
+        MeasurementUnit::Mebibytes,
         growth,
-        NO_GROWTH_MIB,
+        GROWTH_LIMIT_MIB,
     );
     table.limit(
         "The same: resident memory after them",
-        Unit::Mebibytes,
-        daemon.mebibytes("VmRSS:"),
+        MeasurementUnit::Mebibytes,
+        daemon.memory_mib("VmRSS:"),
         15.0,
     );
 }

@@ -5,23 +5,24 @@ use std::time::Instant;
 
 use tempfile::TempDir;
 
-/// `make bench` builds it. Cargo's own for a benchmark would be the test profile's.
+/// `make bench` builds this binary. The one that Cargo gives a benchmark has the test profile.
 const BINARY: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/vgpuctl");
 
-pub struct Host(pub TempDir);
+pub struct BenchmarkHost {
+    pub dir: TempDir,
+}
 
 pub fn config(body: &str) -> String {
     format!("[[vgpu_definitions]]\nmatch = {{ model = '*' }}\n{body}\n")
 }
 
-impl Host {
-    /// Each GPU is at the layout that `body` asks for.
+impl BenchmarkHost {
+    /// Builds a host, and brings each GPU to the layout that `body` asks for.
     pub fn new(model: &str, gpus: usize, body: &str) -> Self {
-        let host = Self(
-            tempfile::tempdir_in("/dev/shm")
-                .or_else(|_| tempfile::tempdir())
-                .unwrap(),
-        );
+        let dir = tempfile::tempdir_in("/dev/shm")
+            .or_else(|_| tempfile::tempdir())
+            .unwrap();
+        let host = Self { dir };
         let cards = (1..=gpus).map(|bus| format!("--gpu={model}@0000:{bus:02x}:00.0"));
         assert!(
             host.command(&["sim", "init"])
@@ -36,21 +37,25 @@ impl Host {
     }
 
     pub fn configure(&self, body: &str) {
-        std::fs::write(self.0.path().join("etc/vgpuctl/config.toml"), config(body)).unwrap();
+        std::fs::write(
+            self.dir.path().join("etc/vgpuctl/config.toml"),
+            config(body),
+        )
+        .unwrap();
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(BINARY);
         command
             .arg("--sim")
-            .arg(self.0.path())
+            .arg(self.dir.path())
             .args(arguments)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         command
     }
 
-    /// In seconds. It must succeed.
+    /// Runs a command that must succeed, and gives the seconds that it takes.
     pub fn time(&self, arguments: &[&str]) -> f64 {
         let began = Instant::now();
         assert!(
@@ -60,16 +65,17 @@ impl Host {
         began.elapsed().as_secs_f64()
     }
 
-    /// The most that it has resident, in MiB. A child of this process would count ours too.
+    /// Gives the command's peak resident memory, in MiB. It runs under `time`, since the figure of
+    /// a direct child would include this process's memory.
     pub fn peak_memory(&self, verb: &str) -> f64 {
         let mut timed = Command::new("/usr/bin/time");
-        let ran = timed
+        let output = timed
             .args(["--format=%M", BINARY, verb, "--sim"])
-            .arg(self.0.path())
+            .arg(self.dir.path())
             .output()
             .unwrap();
-        assert!(ran.status.success());
-        String::from_utf8_lossy(&ran.stderr)
+        assert!(output.status.success());
+        String::from_utf8_lossy(&output.stderr)
             .lines()
             .last()
             .unwrap()
@@ -78,8 +84,8 @@ impl Host {
             / 1024.0
     }
 
-    /// What the first GPU offers, as `types --json` has it.
-    pub fn offer(&self) -> serde_json::Value {
+    /// Gives the first GPU's entry in `types --json`.
+    pub fn offered_types(&self) -> serde_json::Value {
         let listed = self
             .command(&["types", "--json"])
             .stdout(Stdio::piped())

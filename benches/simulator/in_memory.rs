@@ -11,31 +11,31 @@ use vgpuctl_agent::reconcile::{self, RunMode, RunRequest};
 use vgpuctl_core::capacity;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Claim, ClaimOrigin, Gpu, GpuRecord, Guest, HostClaims, HostUsers, LiveMigInstance, LiveVgpu,
-    PciAddress, VfioNodes, WallTime,
+    Claim, ClaimOrigin, Gpu, GpuRecord, GpuState, Guest, HostClaims, HostUsers, LiveMigInstance,
+    LiveVgpu, PciAddress, VfioNodes, WallTime,
 };
 use vgpuctl_core::plan::{self, PlanGoal, PlannerInput};
 use vgpuctl_core::schedule::schedule;
 use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost, SimState};
 
-/// A GPU that exists only as a value.
+/// A GPU that exists only as a value, with all that the planner needs to know of it.
 #[derive(Clone)]
-pub struct PaperGpu {
+pub struct GpuInMemory {
     gpu: Gpu,
     record: GpuRecord,
     usage: HostUsers,
 }
 
-pub struct Wanted(Config);
+pub struct TargetConfig(Config);
 
-impl Wanted {
+impl TargetConfig {
     pub fn new(config: &str) -> Self {
         Self(Config::from_text(config))
     }
 }
 
-impl PaperGpu {
-    /// The first GPU of a simulated host, which must have been applied.
+impl GpuInMemory {
+    /// Reads the first GPU of a simulated host, whose config must have been applied.
     pub fn of_simulated(dir: &Path) -> Option<Self> {
         let host = SimHost::open(dir).ok()?.host();
         let report = reconcile::run(&host, &Config::default(), &RunRequest::default(), &|_| {});
@@ -51,9 +51,9 @@ impl PaperGpu {
         })
     }
 
-    /// A guest claims each vGPU whose bit is set.
+    /// Adds a guest's claim on each vGPU whose bit is set.
     pub fn with_guests(mut self, bits: u64) -> Self {
-        let taken = self
+        let claimed = self
             .gpu
             .vgpus
             .iter()
@@ -67,37 +67,36 @@ impl PaperGpu {
             };
             Claim::new(guest, ClaimOrigin::Definition, vec![live.device_ref()])
         };
-        self.usage.claims = HostClaims::new(taken.map(claim).collect()).into();
+        self.usage.claims = HostClaims::new(claimed.map(claim).collect()).into();
         self
     }
 
-    fn plan(&self, wanted: &Wanted) -> Option<plan::GpuPlan> {
-        let wish = wanted.0.definitions.first()?.spec.as_ref().ok()?.as_ref()?;
-        let (gpu, record, usage, owners) =
-            (&self.gpu, Some(&self.record), &self.usage, &BTreeSet::new());
-        let situation = PlannerInput {
-            gpu,
-            record,
+    fn plan(&self, target: &TargetConfig) -> Option<plan::GpuPlan> {
+        let spec = target.0.definitions.first()?.spec.as_ref().ok()?.as_ref()?;
+        let input = PlannerInput {
+            gpu: &self.gpu,
+            record: Some(&self.record),
             mdevctl_definitions: &[],
-            usage,
+            usage: &self.usage,
             ignore_stopped: false,
-            uuid_owners: owners,
+            uuid_owners: &BTreeSet::new(),
             nova: None,
         };
-        Some(plan::plan(PlanGoal::Spec(wish), &situation))
+        Some(plan::plan(PlanGoal::Spec(spec), &input))
     }
 
-    /// Plans the way there, and says how many steps it has.
-    pub fn steps_to(&self, wanted: &Wanted) -> Option<usize> {
-        self.plan(wanted).map(|plan| plan.steps.len())
+    /// Plans the change to the target, and gives the number of its steps.
+    pub fn steps_to(&self, target: &TargetConfig) -> Option<usize> {
+        self.plan(target).map(|plan| plan.steps.len())
     }
 
-    /// The GPU once it is as wanted. `None` if that does not fit.
-    pub fn after(&self, wanted: &Wanted) -> Option<Self> {
-        let layout = self
-            .plan(wanted)
-            .filter(|plan| plan.problems.iter().all(|p| !p.is_error()))?
-            .result;
+    /// Gives the GPU as it is after the change to the target, or `None` if the target does not fit.
+    pub fn after(&self, target: &TargetConfig) -> Option<Self> {
+        let plan = self.plan(target)?;
+        if plan.problems.iter().any(|problem| problem.is_error()) {
+            return None;
+        }
+        let layout = plan.result;
         let instances = layout.mig_instances.iter().cloned().zip(0..);
         let vgpus = layout.vgpus.iter().map(|vgpu| LiveVgpu {
             vf: vgpu.vf,
@@ -134,8 +133,8 @@ impl PaperGpu {
     }
 }
 
-/// A simulated host that is not kept in a file. A stored one is written whole at each change, which would hide the
-/// cost of the run itself.
+/// A simulated host that is not kept in a file. A stored one is written whole at each change, which
+/// would hide the cost of the run itself.
 pub struct HostInMemory {
     sim: SimHost,
     config: Config,
@@ -160,15 +159,15 @@ impl HostInMemory {
             ..RunRequest::default()
         };
         let report = reconcile::run(&self.sim.host(), &self.config, &request, &|_| {});
-        let vgpus = report.gpus.iter().flat_map(|found| found.vgpus());
+        let vgpus = report.gpus.iter().flat_map(|gpu_report| gpu_report.vgpus());
         let hostdevs = vgpus
             .map(|(live, _)| vgpuctl_host::hostdev_xml(live.device_ref()))
             .collect();
-        report
+        let is_converged = report
             .gpus
             .iter()
-            .all(|found| found.state == vgpuctl_core::model::GpuState::Converged)
-            .then_some(hostdevs)
+            .all(|gpu_report| gpu_report.state == GpuState::Converged);
+        is_converged.then_some(hostdevs)
     }
 
     pub fn reboot(&self) -> Option<()> {
@@ -177,17 +176,15 @@ impl HostInMemory {
 }
 
 /// A pool with every GPU of a simulated host.
-pub struct PaperPool {
-    sight: PoolContext,
-    book: PoolState,
+pub struct PoolInMemory {
+    context: PoolContext,
+    state: PoolState,
 }
 
-impl PaperPool {
+impl PoolInMemory {
     pub fn of_simulated(dir: &Path) -> Option<Self> {
-        let (host, config) = (
-            SimHost::open(dir).ok()?.host(),
-            Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"),
-        );
+        let host = SimHost::open(dir).ok()?.host();
+        let config = Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'");
         let report = reconcile::run(
             &host,
             &config,
@@ -198,8 +195,8 @@ impl PaperPool {
             &|_| {},
         );
         Some(Self {
-            sight: PoolContext::new(&host, &config, report, &[]),
-            book: PoolState::default(),
+            context: PoolContext::new(&host, &config, report, &[]),
+            state: PoolState::default(),
         })
     }
 
@@ -211,11 +208,10 @@ impl PaperPool {
         duration: Duration,
     ) -> Option<u64> {
         let owner = Owner::local(priority, "a user");
-        let (type_name, size, priority) = (Some(type_name.to_owned()), Some(size), Some(priority));
-        let order = requests::RequestSpec {
-            type_name,
-            size,
-            priority,
+        let spec = requests::RequestSpec {
+            type_name: Some(type_name.to_owned()),
+            size: Some(size),
+            priority: Some(priority),
             duration: Some(duration),
             may_evict: Some(true),
             ..Default::default()
@@ -226,47 +222,49 @@ impl PaperPool {
             accounts: Vec::new(),
         };
         requests::submit(
-            &mut self.book,
-            &self.sight,
+            &mut self.state,
+            &self.context,
             WallTime::default(),
             &user,
-            &order,
+            &spec,
         )
         .ok()
     }
 
-    fn stock(&self) -> PoolInventory<'_> {
-        PoolInventory::of(&self.sight.pools[0], &self.book, &self.sight)
+    fn inventory(&self) -> PoolInventory<'_> {
+        PoolInventory::of(&self.context.pools[0], &self.state, &self.context)
     }
 
-    /// One scheduling pass. Says how many start or get an estimate.
+    /// Runs one scheduling pass, and gives the number of requests that start or get an estimate.
     pub fn pass(&self) -> usize {
-        let (decision, queue) = schedule(self.stock().scheduler_input(WallTime::default()));
-        decision.starts.len()
-            + queue
-                .forecast()
-                .1
-                .iter()
-                .filter(|(_, own)| own.start.is_some())
-                .count()
+        let (decision, queue) = schedule(self.inventory().scheduler_input(WallTime::default()));
+        let (_, estimates) = queue.forecast();
+        let estimated = estimates
+            .iter()
+            .filter(|(_, estimate)| estimate.start.is_some());
+        decision.starts.len() + estimated.count()
     }
 
-    /// How many are placed, if one arrives in each step, stays so many steps, and is turned away when there is no room.
+    /// Counts the requests of a trace that are placed. Each is a type's name and the number of
+    /// steps for which it stays. One arrives in each step, and is turned away if there is no room.
     pub fn admitted(&self, trace: &[(&str, usize)]) -> usize {
-        let stock = self.stock();
-        let mut spaces = stock.capacities.clone();
-        let admit = |(now, (type_name, _)): (usize, &(&str, usize))| {
-            spaces
-                .iter_mut()
-                .for_each(|space| space.release(|holder| holder + trace[holder].1 <= now));
-            let (want, _) = stock.demand(&DeviceSpec {
+        let inventory = self.inventory();
+        let mut capacities = inventory.capacities.clone();
+        let mut admitted = 0;
+        for (now, (type_name, _)) in trace.iter().enumerate() {
+            for capacity in &mut capacities {
+                capacity.release(|holder| holder + trace[holder].1 <= now);
+            }
+            let (demand, _) = inventory.demand(&DeviceSpec {
                 size: 1,
                 type_name: Some((*type_name).to_owned()),
                 ..DeviceSpec::default()
             });
-            capacity::place(&spaces, &want, &|_| true)
-                .map(|spots| capacity::occupy(&mut spaces, Some(now), &spots))
-        };
-        trace.iter().enumerate().filter_map(admit).count()
+            if let Some(placements) = capacity::place(&capacities, &demand, &|_| true) {
+                capacity::occupy(&mut capacities, Some(now), &placements);
+                admitted += 1;
+            }
+        }
+        admitted
     }
 }

@@ -1,14 +1,15 @@
-//! How the scheduler grows with its queue, and how much its placement admits.
+//! Measures how the scheduler's time grows with its queue, and how much its placement admits.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::in_memory::PaperPool;
+use crate::in_memory::PoolInMemory;
 use fastrand::Rng;
 
-use crate::host::Host;
+use crate::host::BenchmarkHost;
 
-/// An A100's MIG-backed types: how many of its 8 memory slices each takes, and where it may start.
+/// Each of an A100's MIG-backed types takes some of its 8 memory slices, and may start only at the
+/// slices listed.
 const TYPES: [(&str, usize, &[usize]); 6] = [
     ("A100D-1-10C", 1, &[0, 1, 2, 3, 4, 5, 6]),
     ("A100D-1-20C", 2, &[0, 2, 4, 6]),
@@ -20,27 +21,28 @@ const TYPES: [(&str, usize, &[usize]); 6] = [
 const GPUS: usize = 2;
 const ARRIVALS: usize = 2000;
 
-fn pool(gpus: usize) -> PaperPool {
-    PaperPool::of_simulated(
-        Host::new("a100-80gb", gpus, "virtual_functions = []")
-            .0
+fn empty_pool(gpus: usize) -> PoolInMemory {
+    PoolInMemory::of_simulated(
+        BenchmarkHost::new("a100-80gb", gpus, "virtual_functions = []")
+            .dir
             .path(),
     )
     .unwrap()
 }
 
-/// Small ones are more common.
-fn any_type(rng: &mut Rng) -> usize {
+/// Picks an index into `TYPES`. Small types are more common.
+fn random_type(rng: &mut Rng) -> usize {
     rng.choice([0, 0, 0, 1, 2, 2, 3, 3, 4, 5]).unwrap()
 }
 
-/// On 8 GPUs.
-pub fn queued(requests: usize) -> PaperPool {
-    let (mut pool, rng) = (pool(8), &mut Rng::with_seed(1));
+/// Builds a pool of 8 GPUs with this many requests in its queue.
+pub fn pool_with_queue(requests: usize) -> PoolInMemory {
+    let mut pool = empty_pool(8);
+    let rng = &mut Rng::with_seed(1);
     for _ in 0..requests {
         let duration = Duration::from_secs(rng.u64(600..86_400));
         pool.enqueue(
-            TYPES[any_type(rng)].0,
+            TYPES[random_type(rng)].0,
             rng.u32(1..=2),
             rng.u32(1..=300),
             duration,
@@ -51,53 +53,60 @@ pub fn queued(requests: usize) -> PaperPool {
     pool
 }
 
-pub fn time_pass(pool: &PaperPool) -> f64 {
+pub fn time_pass(pool: &PoolInMemory) -> f64 {
     let began = Instant::now();
     std::hint::black_box(pool.pass());
     began.elapsed().as_secs_f64()
 }
 
-/// For how many more steps each slice is taken.
-type Slices = [[u8; 8]; GPUS];
+/// The number of steps for which each memory slice of each GPU is still taken.
+type SliceOccupancy = [[u8; 8]; GPUS];
 
-/// Each way to add the request, the lowest GPU and slice first.
-fn ways(slices: Slices, (kind, steps): (usize, u8)) -> impl Iterator<Item = Slices> {
-    let (_, size, starts) = TYPES[kind];
+/// Lists each way to add the request, the lowest GPU and slice first.
+fn placements(
+    slices: SliceOccupancy,
+    (type_index, steps): (usize, u8),
+) -> impl Iterator<Item = SliceOccupancy> {
+    let (_, size, starts) = TYPES[type_index];
     let places =
         (0..GPUS).flat_map(move |gpu| starts.iter().map(move |start| (gpu, *start..start + size)));
     places
-        .filter(move |(gpu, span)| slices[*gpu][span.clone()].iter().all(|left| *left == 0))
-        .map(move |(gpu, span)| {
+        .filter(move |(gpu, range)| slices[*gpu][range.clone()].iter().all(|left| *left == 0))
+        .map(move |(gpu, range)| {
             let mut taken = slices;
-            taken[gpu][span].fill(steps);
+            taken[gpu][range].fill(steps);
             taken
         })
 }
 
-fn step(slices: Slices) -> Slices {
+fn after_one_step(slices: SliceOccupancy) -> SliceOccupancy {
     slices.map(|gpu| gpu.map(|left| left.saturating_sub(1)))
 }
 
 fn first_fit(trace: &[(usize, u8)]) -> usize {
-    let mut slices = Slices::default();
-    let mut admit = |request: (usize, u8)| {
-        let way = ways(slices, request).next();
-        slices = step(way.unwrap_or(slices));
-        way.is_some()
-    };
-    trace.iter().filter(|request| admit(**request)).count()
+    let mut slices = SliceOccupancy::default();
+    let mut admitted = 0;
+    for request in trace {
+        if let Some(placed) = placements(slices, *request).next() {
+            slices = placed;
+            admitted += 1;
+        }
+        slices = after_one_step(slices);
+    }
+    admitted
 }
 
-/// Exact. It knows the future, and may turn away a request that fits.
+/// Gives the most requests that any placement admits. The search is exact: it knows the future, and
+/// may turn away a request that fits.
 fn optimum(trace: &[(usize, u8)]) -> usize {
-    let mut best = HashMap::from([(Slices::default(), 0)]);
+    let mut best = HashMap::from([(SliceOccupancy::default(), 0)]);
     for request in trace {
         for (slices, count) in std::mem::take(&mut best) {
-            for (way, count) in ways(slices, *request)
-                .map(|way| (way, count + 1))
+            for (placed, count) in placements(slices, *request)
+                .map(|placed| (placed, count + 1))
                 .chain([(slices, count)])
             {
-                let mut next = step(way);
+                let mut next = after_one_step(placed);
                 next.sort_unstable();
                 best.entry(next)
                     .and_modify(|most| *most = count.max(*most))
@@ -111,17 +120,15 @@ fn optimum(trace: &[(usize, u8)]) -> usize {
 pub fn admissions() -> String {
     let rng = &mut Rng::with_seed(1);
     let trace: Vec<(usize, u8)> = (0..ARRIVALS)
-        .map(|_| (any_type(rng), rng.u8(1..=9)))
+        .map(|_| (random_type(rng), rng.u8(1..=9)))
         .collect();
     let named: Vec<(&str, usize)> = trace
         .iter()
-        .map(|(kind, steps)| (TYPES[*kind].0, usize::from(*steps)))
+        .map(|(type_index, steps)| (TYPES[*type_index].0, usize::from(*steps)))
         .collect();
-    let (ours, first, most) = (
-        pool(GPUS).admitted(&named),
-        first_fit(&trace),
-        optimum(&trace),
-    );
+    let ours = empty_pool(GPUS).admitted(&named);
+    let first = first_fit(&trace);
+    let most = optimum(&trace);
     assert!(ours <= most, "the two disagree about what fits");
     format!(
         "Of {ARRIVALS} requests on {GPUS} A100s, our placement admits {ours}, first fit {first}, and the offline optimum {most}."

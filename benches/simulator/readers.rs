@@ -1,4 +1,4 @@
-//! How long 64 clients wait for the API, with the daemon idle and with it applying.
+//! Measures how long 64 clients wait for the API, while the daemon is idle and while it applies.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::FULL;
-use crate::daemon::Daemon;
-use crate::host::Host;
-use crate::table::{Table, Target, Unit};
+use crate::FULL_LAYOUT;
+use crate::daemon::DaemonProcess;
+use crate::host::BenchmarkHost;
+use crate::table::{MeasurementUnit, RatioTarget, ResultTable};
 
 const CLIENTS: usize = 64;
 const ROUTES: [&str; 5] = [
@@ -21,36 +21,37 @@ const ROUTES: [&str; 5] = [
     "/v1/inventory",
     "/metrics",
 ];
-const IDLE: Duration = Duration::from_secs(3);
-/// Every vGPU of `FULL` changes its type.
-const RETYPED: &str = "vgpus = { L40S-1B = 32 }";
+const IDLE_PERIOD: Duration = Duration::from_secs(3);
+/// This layout changes the type of every vGPU of `FULL_LAYOUT`.
+const RETYPED_LAYOUT: &str = "vgpus = { L40S-1B = 32 }";
 
-pub fn measure(host: &Host, table: &mut Table, name: &str) {
-    let _daemon = Daemon::start(host);
-    let mut layouts = [RETYPED, FULL].into_iter().cycle();
+pub fn measure(host: &BenchmarkHost, table: &mut ResultTable, name: &str) {
+    let _daemon = DaemonProcess::start(host);
+    let mut layouts = [RETYPED_LAYOUT, FULL_LAYOUT].into_iter().cycle();
     table.compare(
         name,
-        (6, Unit::Seconds, Target::AtMost(Some(2.0))),
+        6,
+        MeasurementUnit::Seconds,
+        RatioTarget::AtMost(Some(2.0)),
         |is_applying| {
-            p99(
-                &host.0.path().join("run/vgpuctl/api.sock"),
-                || match is_applying {
-                    true => {
-                        host.configure(layouts.next().unwrap());
-                        host.time(&["apply"]);
-                    }
-                    false => std::thread::sleep(IDLE),
-                },
-            )
+            p99(&host.dir.path().join("run/vgpuctl/api.sock"), || {
+                if is_applying {
+                    host.configure(layouts.next().unwrap());
+                    host.time(&["apply"]);
+                } else {
+                    std::thread::sleep(IDLE_PERIOD);
+                }
+            })
         },
     );
 }
 
-/// Each client asks again as soon as it has its answer, for as long as `meanwhile` takes.
+/// Gives the 99th percentile of the waits, in seconds. Each client asks again as soon as it has its
+/// answer, for as long as `meanwhile` takes.
 fn p99(socket: &Path, meanwhile: impl FnOnce()) -> f64 {
     let is_over = Arc::new(AtomicBool::new(false));
     let clients: Vec<_> = (0..CLIENTS)
-        .map(|number| read(socket.to_owned(), number, is_over.clone()))
+        .map(|number| read_routes(socket.to_owned(), number, is_over.clone()))
         .collect();
     let waits = std::thread::spawn(|| {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -71,20 +72,22 @@ fn p99(socket: &Path, meanwhile: impl FnOnce()) -> f64 {
     waits[waits.len() * 99 / 100].as_secs_f64()
 }
 
-async fn read(
+async fn read_routes(
     socket: std::path::PathBuf,
     number: usize,
     is_over: Arc<AtomicBool>,
 ) -> Vec<Duration> {
     let mut stream = BufReader::new(UnixStream::connect(socket).await.unwrap());
-    let (mut waits, mut body) = (Vec::new(), Vec::new());
+    let mut waits = Vec::new();
+    let mut body = Vec::new();
     for route in ROUTES
         .iter()
         .cycle()
         .skip(number)
         .take_while(|_| !is_over.load(Ordering::Relaxed))
     {
-        let (began, mut head) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut head = String::new();
         stream
             .write_all(format!("GET {route} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())
             .await
@@ -93,14 +96,11 @@ async fn read(
             assert!(stream.read_line(&mut head).await.unwrap() > 0);
         }
         assert!(head.starts_with("HTTP/1.1 200"), "{head}");
-        body.resize(
-            head.lines()
-                .find_map(|line| line.strip_prefix("content-length: "))
-                .unwrap()
-                .parse()
-                .unwrap(),
-            0,
-        );
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: "))
+            .unwrap();
+        body.resize(length.parse().unwrap(), 0);
         stream.read_exact(&mut body).await.unwrap();
         waits.push(began.elapsed());
     }

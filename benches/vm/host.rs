@@ -1,24 +1,24 @@
-//! A guest whose GPUs are each to have a vGPU on every VF.
+//! The VM that is measured. Its config asks for a vGPU on every VF of every GPU.
 
 use std::fmt::Write;
 
-use crate::machine::{Hardware, Machine};
+use crate::machine::{TestVm, VmHardware};
 
-pub const VFS: u32 = 32;
-const TYPE: &str = "nvidia-9999";
+pub const VFS_PER_GPU: u32 = 32;
+const VGPU_TYPE: &str = "nvidia-9999";
 const BUSES: [u8; 8] = [0x17, 0x31, 0x4b, 0x65, 0x98, 0xb1, 0xca, 0xe3];
 const DEVICES: &str = "/sys/bus/pci/devices";
 const DRIVERS: &str = "/sys/bus/pci/drivers";
 
-pub struct Vgpu {
+pub struct ConfiguredVgpu {
     pub parent: String,
     pub uuid: String,
 }
 
-impl Vgpu {
+impl ConfiguredVgpu {
     fn create_path(&self) -> String {
         format!(
-            "{DEVICES}/{}/mdev_supported_types/{TYPE}/create",
+            "{DEVICES}/{}/mdev_supported_types/{VGPU_TYPE}/create",
             self.parent
         )
     }
@@ -28,19 +28,19 @@ impl Vgpu {
     }
 }
 
-pub struct Host {
-    pub machine: Machine,
-    /// Each GPU's address, and the vGPUs that vgpuctl gives it.
-    pub gpus: Vec<(String, Vec<Vgpu>)>,
+pub struct BenchmarkVm {
+    pub machine: TestVm,
+    /// Each entry has a GPU's address, and the vGPUs that vgpuctl gives it.
+    pub gpus: Vec<(String, Vec<ConfiguredVgpu>)>,
 }
 
-impl Host {
-    /// At its layout, with the package installed and the service stopped.
+impl BenchmarkVm {
+    /// Boots a VM, installs the package, stops the service and applies the layout.
     pub fn boot(gpus: usize) -> Self {
-        let machine = Machine::boot_on(
-            Hardware {
+        let machine = TestVm::boot_on(
+            VmHardware {
                 buses: &BUSES[..gpus],
-                vfs: VFS,
+                vfs: VFS_PER_GPU,
             },
             None,
         );
@@ -48,7 +48,7 @@ impl Host {
         machine.sh("sysctl kernel.randomize_va_space=0");
         machine.sh("dpkg --install /share/vgpuctl.deb; systemctl stop vgpuctl");
         let config = format!(
-            "[[vgpu_definitions]]\nmatch = {{ model = '*A100*' }}\nvgpus = {{ {TYPE} = {VFS} }}"
+            "[[vgpu_definitions]]\nmatch = {{ model = '*A100*' }}\nvgpus = {{ {VGPU_TYPE} = {VFS_PER_GPU} }}"
         );
         machine.write("/etc/vgpuctl/config.toml", &config);
         let status = machine
@@ -58,106 +58,108 @@ impl Host {
         let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
         let gpu = |gpu: &serde_json::Value| {
             let vgpus = gpu["vgpus"].as_array().unwrap().iter();
-            let vgpus = vgpus.map(|vgpu| Vgpu {
+            let vgpus = vgpus.map(|vgpu| ConfiguredVgpu {
                 parent: text(&vgpu["parent"]),
                 uuid: text(&vgpu["uuid"]),
             });
             (text(&gpu["pci_address"]), vgpus.collect())
         };
-        let host = Self {
+        let vm = Self {
             gpus: status["gpus"].as_array().unwrap().iter().map(gpu).collect(),
             machine,
         };
-        host.write_lists();
-        host
+        vm.write_baseline_steps();
+        vm
     }
 
-    pub fn vgpus(&self) -> impl Iterator<Item = &Vgpu> {
+    pub fn vgpus(&self) -> impl Iterator<Item = &ConfiguredVgpu> {
         self.gpus.iter().flat_map(|(_, vgpus)| vgpus)
     }
 
-    /// What the floor and mdevctl are to do, with the sizes of the files that vgpuctl has written.
-    fn write_lists(&self) {
+    /// Writes the steps with which the two baselines build the layout. One baseline is mdevctl. The
+    /// other is `floor`, a program that makes only the necessary writes, with files of the sizes
+    /// that vgpuctl has written.
+    fn write_baseline_steps(&self) {
         let size = |pattern| {
             self.machine
                 .sh(&format!("set -- {pattern}; stat --format %s $1"))
         };
-        let (record, definition) = (
-            size("/var/lib/vgpuctl/gpus/*"),
-            size("/etc/mdevctl.d/0000*/*"),
-        );
+        let record_size = size("/var/lib/vgpuctl/gpus/*");
+        let definition_size = size("/etc/mdevctl.d/0000*/*");
         for with_vfs in [true, false] {
-            let mut list = "mkdir /var/lib/vgpuctl/gpus -\n".to_owned();
+            let mut steps = "mkdir /var/lib/vgpuctl/gpus -\n".to_owned();
             for (gpu, vgpus) in &self.gpus {
-                let store_record = format!("store /var/lib/vgpuctl/gpus/{gpu}.json {record}\n");
+                let store_record =
+                    format!("store /var/lib/vgpuctl/gpus/{gpu}.json {record_size}\n");
                 if with_vfs {
-                    list += &(store_record.clone() + &enabling_vfs(gpu));
+                    steps += &(store_record.clone() + &steps_to_enable_vfs(gpu));
                 }
-                list += &store_record;
-                for vgpu @ Vgpu { parent, uuid } in vgpus {
+                steps += &store_record;
+                for vgpu @ ConfiguredVgpu { parent, uuid } in vgpus {
                     let dir = format!("/etc/mdevctl.d/{parent}");
-                    writeln!(list, "write {} {uuid}", vgpu.create_path()).unwrap();
-                    writeln!(list, "mkdir {dir} -\nstore {dir}/{uuid} {definition}").unwrap();
+                    writeln!(steps, "write {} {uuid}", vgpu.create_path()).unwrap();
+                    writeln!(steps, "mkdir {dir} -\nstore {dir}/{uuid} {definition_size}").unwrap();
                 }
-                list += &store_record;
+                steps += &store_record;
             }
-            self.machine.write(
-                if with_vfs {
-                    "/run/floor-with-vfs"
-                } else {
-                    "/run/floor"
-                },
-                &list,
-            );
+            let path = if with_vfs {
+                "/run/floor-with-vfs"
+            } else {
+                "/run/floor"
+            };
+            self.machine.write(path, &steps);
         }
-        let commands = self.vgpus().map(|Vgpu { parent, uuid }| {
-            format!("mdevctl define -u {uuid} -p {parent} -t {TYPE}\nmdevctl start -u {uuid}\n")
+        let commands = self.vgpus().map(|ConfiguredVgpu { parent, uuid }| {
+            format!(
+                "mdevctl define -u {uuid} -p {parent} -t {VGPU_TYPE}\nmdevctl start -u {uuid}\n"
+            )
         });
         self.machine
             .write("/run/with-mdevctl", &commands.collect::<String>());
     }
 
-    /// No vGPU, no record and no mdevctl definition.
-    pub fn empty(&self, keep_vfs: bool) {
-        let lines = match keep_vfs {
-            true => self
-                .vgpus()
-                .map(|vgpu| format!("echo 1 >{}\n", vgpu.remove_path()))
-                .collect::<String>(),
-            false => self
-                .gpus
+    /// Removes every vGPU, record and mdevctl definition.
+    pub fn remove_layout(&self, keep_vfs: bool) {
+        let lines: String = if keep_vfs {
+            let remove = |vgpu: &ConfiguredVgpu| format!("echo 1 >{}\n", vgpu.remove_path());
+            self.vgpus().map(remove).collect()
+        } else {
+            self.gpus
                 .iter()
                 .map(|(gpu, _)| format!("/usr/lib/nvidia/sriov-manage -d {gpu}\n"))
-                .collect(),
+                .collect()
         };
         self.machine
             .sh(&(lines + "rm -r /var/lib/vgpuctl/gpus /etc/mdevctl.d/0000* || true; sync"));
     }
 
-    /// Whatever was timed must have done the work.
-    pub fn require_full(&self) {
+    /// Checks that the timed command has created every vGPU and its mdevctl definition.
+    pub fn assert_layout_is_complete(&self) {
         let counts = self
             .machine
             .sh("ls /sys/bus/mdev/devices | wc -l; ls /etc/mdevctl.d/0000*/* | wc -l");
-        assert_eq!(counts, format!("{0}\n{0}", self.gpus.len() * VFS as usize));
+        assert_eq!(
+            counts,
+            format!("{0}\n{0}", self.gpus.len() * VFS_PER_GPU as usize)
+        );
     }
 
-    /// Seconds by the guest's clock, from a moment at which udev has nothing left to do.
+    /// Waits until udev is idle, and gives the seconds that the script takes by the VM's clock.
     pub fn time(&self, script: &str) -> f64 {
         let timed = format!(
             "began=$EPOCHREALTIME\n{{ {script}\n}} >/dev/null 2>&1\necho $began $EPOCHREALTIME"
         );
-        self.settle();
-        let [began, ended] = numbers(&self.machine.sh(&timed));
+        self.wait_for_udev();
+        let [began, ended] = parse_numbers(&self.machine.sh(&timed));
         ended - began
     }
 
-    fn settle(&self) {
+    fn wait_for_udev(&self) {
         self.machine.sh("udevadm settle --timeout 230");
     }
 }
 
-fn numbers<const N: usize>(text: &str) -> [f64; N] {
+fn parse_numbers<const N: usize>(text: &str) -> [f64; N] {
     text.split_whitespace()
         .map(|word| word.parse().unwrap())
         .collect::<Vec<_>>()
@@ -165,14 +167,14 @@ fn numbers<const N: usize>(text: &str) -> [f64; N] {
         .unwrap()
 }
 
-/// The writes of `sriov-manage -e`.
-fn enabling_vfs(gpu: &str) -> String {
+/// Gives the writes that `sriov-manage -e` makes, as steps for `floor`.
+fn steps_to_enable_vfs(gpu: &str) -> String {
     format!(
         "write /proc/driver/nvidia/gpus/{gpu}/unbindLock 1
          write {DRIVERS}/nvidia/unbind {gpu}
          write {DEVICES}/{gpu}/driver_override pci-pf-stub
          write {DRIVERS}/pci-pf-stub/bind {gpu}
-         write {DEVICES}/{gpu}/sriov_numvfs {VFS}
+         write {DEVICES}/{gpu}/sriov_numvfs {VFS_PER_GPU}
          write {DRIVERS}/pci-pf-stub/unbind {gpu}
          write {DEVICES}/{gpu}/driver_override -
          write {DRIVERS}/nvidia/bind {gpu}\n"

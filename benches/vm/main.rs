@@ -1,4 +1,5 @@
-//! Times the packaged vgpuctl beside the kernel's floor and mdevctl, in the guest of the VM tests.
+//! This benchmark times the packaged vgpuctl in the VM of the tests. It compares vgpuctl with
+//! mdevctl and with the floor, which is the time that the necessary writes alone take.
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
@@ -12,84 +13,89 @@ mod table;
 
 use std::process::ExitCode;
 
-use host::{Host, VFS};
-use table::Unit::Seconds;
-use table::{Samples, Table, Target};
+use host::{BenchmarkVm, VFS_PER_GPU};
+use table::MeasurementUnit::Seconds;
+use table::{RatioTarget, ResultTable, SortedSamples};
 
 const REPAIR_ROUNDS: usize = 15;
 const REPAIR_LIMIT_SECONDS: f64 = 1.0;
 const MDEVCTL: &str = "mdevctl list; mdevctl types";
 
-/// The name of a row, and what measures it.
-type Work = (&'static str, fn(&Host, &mut Table, &str));
+/// The name of a row, and the function that measures it.
+type BenchmarkRow = (&'static str, fn(&BenchmarkVm, &mut ResultTable, &str));
 
-const WORKS: [Work; 7] = [
+/// A command that builds the same layout as `vgpuctl apply`, and how the two are compared.
+#[derive(Clone, Copy)]
+struct BaselineCommand {
+    command: &'static str,
+    rounds: usize,
+    target: RatioTarget,
+}
+
+const ROWS: [BenchmarkRow; 7] = [
     (
         "`status`, against `mdevctl list` and `types`",
-        |host, table, name| {
-            against_mdevctl(host, table, name, "vgpuctl status --check", 3.0);
+        |vm, table, name| {
+            compare_with_mdevctl(vm, table, name, "vgpuctl status --check", 3.0);
         },
     ),
     (
         "`apply` with nothing to do, against the same",
-        |host, table, name| {
-            against_mdevctl(host, table, name, "vgpuctl apply", 2.0);
+        |vm, table, name| {
+            compare_with_mdevctl(vm, table, name, "vgpuctl apply", 2.0);
         },
     ),
-    ("The same through the daemon", |host, table, name| {
-        with_daemon(host, || {
-            against_mdevctl(host, table, name, "vgpuctl apply", 2.0)
+    ("The same through the daemon", |vm, table, name| {
+        with_daemon(vm, || {
+            compare_with_mdevctl(vm, table, name, "vgpuctl apply", 2.0)
         });
     }),
-    ("A repair of a removed mdev, median of 15", repair),
+    ("A repair of a removed mdev, median of 15", measure_repair),
     (
         "Empty host to all vGPUs, against the floor",
-        |host, table, name| {
-            build(
-                host,
-                table,
-                name,
-                false,
-                ("floor </run/floor-with-vfs", 3, Target::AtMost(Some(1.5))),
-            );
+        |vm, table, name| {
+            let baseline = BaselineCommand {
+                command: "floor </run/floor-with-vfs",
+                rounds: 3,
+                target: RatioTarget::AtMost(Some(1.5)),
+            };
+            measure_build(vm, table, name, false, baseline);
         },
     ),
     (
         "Enabled VFs to all vGPUs, against the floor",
-        |host, table, name| {
-            build(
-                host,
-                table,
-                name,
-                true,
-                ("floor </run/floor", 5, Target::AtMost(Some(1.5))),
-            );
+        |vm, table, name| {
+            let baseline = BaselineCommand {
+                command: "floor </run/floor",
+                rounds: 5,
+                target: RatioTarget::AtMost(Some(1.5)),
+            };
+            measure_build(vm, table, name, true, baseline);
         },
     ),
     (
         "Enabled VFs to all vGPUs, against mdevctl",
-        |host, table, name| {
-            build(
-                host,
-                table,
-                name,
-                true,
-                (". /run/with-mdevctl", 3, Target::Faster(None)),
-            );
+        |vm, table, name| {
+            let baseline = BaselineCommand {
+                command: ". /run/with-mdevctl",
+                rounds: 3,
+                target: RatioTarget::Faster(None),
+            };
+            measure_build(vm, table, name, true, baseline);
         },
     ),
 ];
 
 fn main() -> ExitCode {
-    machine::rig("");
-    let mut table = Table::begin();
+    machine::prepared_file("");
+    let mut table = ResultTable::begin();
     for gpus in [2, 8] {
-        let mut host = None;
-        for (work, measure) in WORKS {
-            let name = format!("{gpus}×{VFS}: {work}");
+        let mut vm = None;
+        for (row_name, measure) in ROWS {
+            let name = format!("{gpus}×{VFS_PER_GPU}: {row_name}");
             if table.wants(&name) {
                 measure(
-                    host.get_or_insert_with(|| Host::boot(gpus)),
+                    vm.get_or_insert_with(|| BenchmarkVm::boot(gpus)),
                     &mut table,
                     &name,
                 );
@@ -99,46 +105,65 @@ fn main() -> ExitCode {
     table.finish()
 }
 
-fn against_mdevctl(host: &Host, table: &mut Table, name: &str, command: &str, factor: f64) {
-    // Neither side is to pay for a cold cache.
-    host.time(&format!("{command}; {MDEVCTL}"));
-    table.compare(name, (15, Seconds, Target::Faster(Some(factor))), |ours| {
-        host.time(if ours { command } else { MDEVCTL })
-    });
+fn compare_with_mdevctl(
+    vm: &BenchmarkVm,
+    table: &mut ResultTable,
+    name: &str,
+    command: &str,
+    factor: f64,
+) {
+    // Both commands run once beforehand, so that neither pays for a cold cache.
+    vm.time(&format!("{command}; {MDEVCTL}"));
+    table.compare(
+        name,
+        15,
+        Seconds,
+        RatioTarget::Faster(Some(factor)),
+        |ours| vm.time(if ours { command } else { MDEVCTL }),
+    );
 }
 
-fn build(host: &Host, table: &mut Table, name: &str, keep_vfs: bool, other: (&str, usize, Target)) {
-    let (command, rounds, target) = other;
-    table.compare(name, (rounds, Seconds, target), |ours| {
-        host.empty(keep_vfs);
-        let seconds = host.time(if ours { "vgpuctl apply" } else { command });
-        host.require_full();
+fn measure_build(
+    vm: &BenchmarkVm,
+    table: &mut ResultTable,
+    name: &str,
+    keep_vfs: bool,
+    baseline: BaselineCommand,
+) {
+    table.compare(name, baseline.rounds, Seconds, baseline.target, |ours| {
+        vm.remove_layout(keep_vfs);
+        let seconds = vm.time(if ours {
+            "vgpuctl apply"
+        } else {
+            baseline.command
+        });
+        vm.assert_layout_is_complete();
         seconds
     });
-    // The floor's files are of the right size and no more.
-    host.machine
+    // The floor's files have the right size but no valid content, so vgpuctl writes them again.
+    vm.machine
         .sh("rm -rf /var/lib/vgpuctl/gpus /etc/mdevctl.d/0000*; vgpuctl apply");
 }
 
-fn with_daemon(host: &Host, action: impl FnOnce()) {
-    host.machine.sh("systemctl start vgpuctl");
+fn with_daemon(vm: &BenchmarkVm, action: impl FnOnce()) {
+    vm.machine.sh("systemctl start vgpuctl");
     action();
-    host.machine.sh("systemctl stop vgpuctl");
+    vm.machine.sh("systemctl stop vgpuctl");
 }
 
 /// Times the daemon from the removal of an mdev until the kernel has bound it again. The limit
 /// applies only on KVM, since an emulated time says little about a real host.
-fn repair(host: &Host, table: &mut Table, name: &str) {
-    let vgpu = host.vgpus().last().unwrap();
+fn measure_repair(vm: &BenchmarkVm, table: &mut ResultTable, name: &str) {
+    let vgpu = vm.vgpus().last().unwrap();
     let remove_and_wait = format!("time-mdev {}", vgpu.uuid);
     let time_one_repair = |_| {
         // `apply` returns once the daemon has finished the work that the last sample left it.
-        host.time("sleep 0.5; vgpuctl apply");
-        let microseconds: f64 = host.machine.sh(&remove_and_wait).parse().unwrap();
+        vm.time("sleep 0.5; vgpuctl apply");
+        let microseconds: f64 = vm.machine.sh(&remove_and_wait).parse().unwrap();
         microseconds / 1e6
     };
-    with_daemon(host, || {
-        let seconds = Samples::of((0..REPAIR_ROUNDS).map(time_one_repair)).median();
+    with_daemon(vm, || {
+        let seconds = SortedSamples::of((0..REPAIR_ROUNDS).map(time_one_repair)).median();
         if *machine::KVM_WORKS {
             table.limit(name, Seconds, seconds, REPAIR_LIMIT_SECONDS);
         } else {

@@ -1,4 +1,6 @@
-//! The API under other people's tools. `make test-api` installs them.
+//! These tests check the API, the metrics and the config's schema with other people's tools:
+//! Schemathesis, Prometheus and a JSON Schema validator. `make test-api` installs them and runs the
+//! tests.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -15,11 +17,11 @@ mod prometheus;
 mod running;
 mod schemathesis;
 
-/// One of the programs that `make test-api` has installed.
+/// Builds a command for one of the programs that `make test-api` has installed.
 fn tool(host: &harness::Host, path: &str) -> std::process::Command {
     let dir = std::env::var("VGPUCTL_TEST_API").expect("run these tests with `make test-api`");
     let mut command = host.program(&format!("{dir}/{path}"));
-    // No proxy, and no authority but the test's.
+    // An empty environment leaves the tool no proxy, and no certificate authority but the test's.
     command.env_clear().env("LC_ALL", "C.UTF-8");
     command
 }

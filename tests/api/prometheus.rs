@@ -1,4 +1,4 @@
-//! The metrics and the example alerts, in a real Prometheus.
+//! Tests of the metrics and the example alerts, in a real Prometheus.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -13,11 +13,14 @@ use crate::tool;
 
 const PROMTOOL: &str = "prometheus/usr/bin/promtool";
 const ALERTS: &str = "packaging/prometheus/alerts.yml";
-const AWKWARD: &str = "a \"b\"} 1\nup{job=\"x\\\"} 0 # é";
+const AWKWARD_GUEST_NAME: &str = "a \"b\"} 1\nup{job=\"x\\\"} 0 # é";
 
-struct Prometheus(Child, String);
+struct PrometheusServer {
+    process: Child,
+    address: String,
+}
 
-impl Prometheus {
+impl PrometheusServer {
     fn start(host: &Host, config: &str) -> Self {
         host.write("prometheus.yml", config);
         let address = TcpListener::bind("127.0.0.1:0")
@@ -32,17 +35,15 @@ impl Prometheus {
             "--web.listen-address",
             &address,
         ]);
-        Self(
-            command
-                .stdout(Stdio::null())
-                .stderr(Stdio::inherit())
-                .spawn()
-                .unwrap(),
-            address,
-        )
+        let process = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::inherit())
+            .spawn()
+            .unwrap();
+        Self { process, address }
     }
 
-    /// Waits until there is a result.
+    /// Repeats the query until it has a result.
     fn query(&self, expression: &str) -> Vec<Value> {
         let client = reqwest::blocking::Client::builder()
             .no_proxy()
@@ -50,7 +51,7 @@ impl Prometheus {
             .build()
             .unwrap();
         let url = reqwest::Url::parse_with_params(
-            &format!("http://{}/api/v1/query", self.1),
+            &format!("http://{}/api/v1/query", self.address),
             [("query", expression)],
         )
         .unwrap();
@@ -62,29 +63,31 @@ impl Prometheus {
             let reply = reply.map_err(|error| error.to_string())?;
             reply["data"]["result"]
                 .as_array()
-                .filter(|found| !found.is_empty())
+                .filter(|series| !series.is_empty())
                 .cloned()
                 .ok_or(format!("{expression}: {reply}"))
         })
     }
 }
 
-impl Drop for Prometheus {
+impl Drop for PrometheusServer {
     fn drop(&mut self) {
-        _ = (self.0.kill(), self.0.wait());
+        _ = self.process.kill();
+        _ = self.process.wait();
     }
 }
 
-/// It has every metric but those of pools, and a guest whose name looks like one.
+/// Builds a host that has every metric but those of pools, and a guest whose name looks like a
+/// metric.
 fn busy_host() -> (Host, Served) {
     let host = Host::reference();
     run(host
         .command("sim start-guest --vgpu 0000:65:00.4")
-        .arg(AWKWARD))
+        .arg(AWKWARD_GUEST_NAME))
     .exits(0);
     run(host
         .command("sim load-guest --percent 40 --framebuffer-mib 40000 --unlicensed")
-        .arg(AWKWARD))
+        .arg(AWKWARD_GUEST_NAME))
     .exits(0);
     host.ok("sim start-guest render-2 --vgpu 0000:65:00.5");
     host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
@@ -99,15 +102,20 @@ fn busy_host() -> (Host, Served) {
 fn metrics_of_a_pool(init_arguments: &str, commands: &[&str], awaited: &str) -> String {
     let host = Host::simulated(init_arguments);
     let served = Served::start(&host, "[[pools]]\nname = 'lab'\nmatch.model = '*'\n");
-    commands.iter().for_each(|command| drop(host.ok(command)));
+    for command in commands {
+        host.ok(command);
+    }
     let scraper = served
         .authority
         .client(&served.metrics_url, None)
         .with_token(READER_TOKEN);
     eventually(|| {
-        Some(scraper.get("/metrics").text)
-            .filter(|text| text.contains(awaited))
-            .ok_or(awaited)
+        let text = scraper.get("/metrics").text;
+        if text.contains(awaited) {
+            Ok(text)
+        } else {
+            Err(awaited)
+        }
     })
 }
 
@@ -143,7 +151,7 @@ fn metrics_of_a_share() -> String {
 #[test]
 fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
     let (host, served) = busy_host();
-    // The scrape config of the manual, with this test's paths.
+    // Prometheus gets the scrape config of the manual, with this test's paths.
     let manual = std::fs::read_to_string(checkout().join("docs/guides/monitoring.md")).unwrap();
     let example = manual
         .split("```yaml\n")
@@ -166,19 +174,19 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
             host.path("tls/").to_str().unwrap(),
         )
         .replace("prometheus.token", "dashboard.token");
-    let prometheus = Prometheus::start(
+    let prometheus = PrometheusServer::start(
         &host,
         &format!("global: {{scrape_interval: 1s, evaluation_interval: 1s}}\n{config}"),
     );
 
-    let found = prometheus.query("vgpuctl_vgpu_utilization_ratio{engine='sm'}");
+    let series = prometheus.query("vgpuctl_vgpu_utilization_ratio{engine='sm'}");
     assert_eq!(
         (
-            found.len(),
-            &found[0]["metric"]["guest"],
-            &found[0]["value"][1]
+            series.len(),
+            &series[0]["metric"]["guest"],
+            &series[0]["value"][1]
         ),
-        (1, &AWKWARD.into(), &"0.4".into())
+        (1, &AWKWARD_GUEST_NAME.into(), &"0.4".into())
     );
     assert_eq!(prometheus.query("count(up)")[0]["value"][1], "1");
     let expected = [
@@ -223,9 +231,12 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
         .client(&served.metrics_url, None)
         .with_token(READER_TOKEN);
     let text = eventually(|| {
-        Some(scraper.get("/metrics").text)
-            .filter(|text| text.contains("licensed"))
-            .ok_or("no load")
+        let text = scraper.get("/metrics").text;
+        if text.contains("licensed") {
+            Ok(text)
+        } else {
+            Err("no load")
+        }
     });
     let texts = [
         text,

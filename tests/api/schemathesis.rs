@@ -1,10 +1,11 @@
-//! Generated requests, against `docs/openapi.json`.
+//! Schemathesis generates requests, and checks the answers against `docs/openapi.json`.
 
 use crate::harness::{Host, checkout, items};
 use crate::http::{ADMIN_TOKEN, Served};
 use crate::tool;
 
-/// No schema can say which GPUs a host has, how they can be cut, what is taken, or how many jobs are waiting.
+/// A valid request may be refused, since no schema can say which GPUs a host has, how they can be
+/// partitioned, what is taken, or how many jobs are waiting.
 const SETTINGS: &str = r#"
 [checks.positive_data_acceptance]
 expected-statuses = ["2xx", "404", "409", "422", "429"]
@@ -42,14 +43,14 @@ fn schemathesis_finds_nothing() {
         "--max-examples",
         "100",
     ]);
-    let ran = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
-    println!("{said}");
+    let output = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    println!("{printed}");
     let operations = std::fs::read_to_string(checkout().join("docs/openapi.json"))
         .unwrap()
         .matches("\"operationId\"")
         .count();
-    assert!(ran.status.success() && said.contains(&format!("Tested: {operations}")));
+    assert!(output.status.success() && printed.contains(&format!("Tested: {operations}")));
 
     assert!(
         items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10,

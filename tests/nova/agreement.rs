@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Host, REFERENCE, definition, items};
-use crate::python::{NOVA_CONF, Python, keeping_files};
+use crate::python::{NOVA_CONF, PythonProcess, nova_files_config};
 
-/// Under vendor VFIO Nova leaves these to Placement, which fills in the same.
+/// Fills in an inventory's defaults as Placement does, since Nova omits them under vendor VFIO.
 fn with_defaults(mut providers: Value) -> Value {
     let all = providers.as_object_mut().unwrap().values_mut();
     for inventory in all.flat_map(|provider| {
@@ -30,9 +30,15 @@ fn with_defaults(mut providers: Value) -> Value {
     providers
 }
 
-/// Gives Nova's answer to the config in place.
+/// Asserts that Nova, with the host's present config, reports what `inventory` does. The result is
+/// Nova's answer.
 #[track_caller]
-fn assert_agree(nova: &mut Python, release: u32, host: &Host, count: Option<usize>) -> Value {
+fn assert_agree(
+    nova: &mut PythonProcess,
+    release: u32,
+    host: &Host,
+    count: Option<usize>,
+) -> Value {
     let answer = nova.ask(host, &json!({}));
     let ours = host.json(&format!("inventory --nova-release {release}"), 0)["providers"].take();
     assert_eq!(
@@ -50,9 +56,9 @@ fn assert_agree(nova: &mut Python, release: u32, host: &Host, count: Option<usiz
     answer
 }
 
-fn on_mdevs(release: u32) {
-    let mut nova = Python::nova(release);
-    let one = |gpu: &str, body: &str| {
+fn assert_agree_on_mdevs(release: u32) {
+    let mut nova = PythonProcess::nova(release);
+    let one_gpu = |gpu: &str, body: &str| {
         (
             format!("--gpu {gpu}"),
             definition(gpu.split_once('@').unwrap().1, body),
@@ -60,14 +66,14 @@ fn on_mdevs(release: u32) {
     };
     for ((init, config), providers) in [
         ((String::new(), REFERENCE.to_owned()), 6),
-        (one("a40@0000:17:00.0", "equal_vgpus = 2"), 2),
-        (one("t4@0000:3b:00.0", "vgpus = { T4-4Q = 2 }"), 1),
+        (one_gpu("a40@0000:17:00.0", "equal_vgpus = 2"), 2),
+        (one_gpu("t4@0000:3b:00.0", "vgpus = { T4-4Q = 2 }"), 1),
         (
-            one("l40s@00ab:ca:00.0", "vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"),
+            one_gpu("l40s@00ab:ca:00.0", "vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"),
             9,
         ),
         (
-            one("gvt-g@0000:00:02.0", "vgpus = { i915-GVTg_V5_4 = 1 }"),
+            one_gpu("gvt-g@0000:00:02.0", "vgpus = { i915-GVTg_V5_4 = 1 }"),
             1,
         ),
     ] {
@@ -81,19 +87,22 @@ fn on_mdevs(release: u32) {
 
 #[test]
 fn nova_28_agrees_on_mdevs() {
-    on_mdevs(28);
+    assert_agree_on_mdevs(28);
 }
 
 #[test]
 fn nova_34_agrees_on_mdevs() {
-    on_mdevs(34);
+    assert_agree_on_mdevs(34);
 }
 
 #[test]
 fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
     let host = Host::converged(
         "",
-        &format!("{REFERENCE}{}classes.A100D-40C = 'VGPU'", keeping_files()),
+        &format!(
+            "{REFERENCE}{}classes.A100D-40C = 'VGPU'",
+            nova_files_config()
+        ),
     );
     let status = host.json("status", 0);
     let vgpus = items(&status["gpus"])
@@ -109,7 +118,7 @@ fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
         .map(|vgpu| (provider(vgpu), json!([vgpu["uuid"]])))
         .collect();
     for release in [28, 34] {
-        let mut nova = Python::nova(release);
+        let mut nova = PythonProcess::nova(release);
         let answer = assert_agree(&mut nova, release, &host, Some(6));
         let traits = &items(&answer["providers"]["gpu01_pci_0000_17_00_4"]["traits"])[..3];
         assert_eq!(
@@ -125,24 +134,24 @@ fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
             ours
         );
 
-        let empty = Host::converged("", &keeping_files());
+        let empty = Host::converged("", &nova_files_config());
         assert_agree(&mut nova, release, &empty, Some(0));
     }
 }
 
 #[test]
 fn nova_34_agrees_on_vendor_vfio_beside_a_card_with_mdevs() {
-    let mut nova = Python::nova(34);
+    let mut nova = PythonProcess::nova(34);
     let config = definition("ca:00.0", "equal_vgpus = 3")
         + &definition("17:00.0", "vgpus = { A100D-2-20C = 2 }")
         + &definition("3b:00.0", "equal_vgpus = 2")
-        + &keeping_files();
-    for more in [
+        + &nova_files_config();
+    for settings in [
         "",
         "live_migratable = true\nclasses = { L40S-16Q = 'VGPU', A100D-2-20C = 'VGPU' }",
     ] {
         let init = "--interface vfio --gpu l40s@ca:00.0 --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0";
-        let host = Host::converged(init, &format!("{config}{more}"));
+        let host = Host::converged(init, &format!("{config}{settings}"));
         let answer = assert_agree(&mut nova, 34, &host, Some(3));
         let vfs = answer["pci"].as_object().unwrap();
         assert_eq!(vfs.len(), 5);
@@ -174,11 +183,11 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
         rng.choice([535, 580]).unwrap(),
         gpus.join(" ")
     ));
-    let mut config = keeping_files();
+    let mut config = nova_files_config();
     for address in addresses {
         let types = host.json(&format!("types {address}"), 0)["gpus"][0]["types"].take();
         let mut counts = std::collections::BTreeMap::new();
-        let spelled = |counts: &std::collections::BTreeMap<&str, u32>| {
+        let definition_of = |counts: &std::collections::BTreeMap<&str, u32>| {
             let entries: Vec<_> = counts
                 .iter()
                 .map(|(id, count)| format!("{id} = {count}"))
@@ -191,12 +200,12 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
                 rng.choice(items(&types)).unwrap()["type"].as_str().unwrap(),
                 rng.u32(1..4),
             );
-            host.configure(&(config.clone() + &spelled(&trial)));
+            host.configure(&(config.clone() + &definition_of(&trial)));
             if host.run("validate").status.success() {
                 counts = trial;
             }
         }
-        config += &spelled(&counts);
+        config += &definition_of(&counts);
     }
     host.configure(&config);
     // Some mistakes show only once MIG mode or the VFs are on. That GPU then stays empty.
@@ -210,17 +219,19 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
 
 #[test]
 fn both_agree_on_random_layouts() {
-    let (mut old, mut new, mut providers) = (Python::nova(28), Python::nova(34), 0);
+    let mut nova_28 = PythonProcess::nova(28);
+    let mut nova_34 = PythonProcess::nova(34);
+    let mut providers = 0;
     for seed in 0..24 {
         println!("seed {seed}");
         let interface = if seed % 4 == 3 { "vfio" } else { "mdev" };
         let host = random_host(&mut fastrand::Rng::with_seed(seed), interface);
-        providers += assert_agree(&mut new, 34, &host, None)["providers"]
+        providers += assert_agree(&mut nova_34, 34, &host, None)["providers"]
             .as_object()
             .unwrap()
             .len();
         if interface == "mdev" {
-            assert_agree(&mut old, 28, &host, None);
+            assert_agree(&mut nova_28, 28, &host, None);
         }
     }
     assert!(

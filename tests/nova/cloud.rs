@@ -1,64 +1,67 @@
-//! `nova check` and the flavors, against a real Keystone and a Placement that Nova's own client has filled.
+//! Tests of `nova check` and the flavors, against a real Keystone and a Placement that Nova's own
+//! client has filled.
 
 use std::sync::{LazyLock, Mutex};
 
 use serde_json::{Value, json};
 
 use crate::harness::{Host, REFERENCE, Ran, codes, definition, retyped, run};
-use crate::python::{Python, keeping_files};
+use crate::python::{PythonProcess, nova_files_config};
 
-/// One for all tests, each of which has a node of its own. It ends with this process.
-static CLOUD: LazyLock<(Value, Mutex<Python>)> = LazyLock::new(|| {
+/// All tests share one cloud, in which each has a node of its own. The cloud ends with this
+/// process.
+static CLOUD: LazyLock<(Value, Mutex<PythonProcess>)> = LazyLock::new(|| {
     let dir = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cloud");
     _ = std::fs::remove_dir_all(&dir);
     std::fs::create_dir_all(&dir).unwrap();
-    let mut server = Python::start(34, "serve_cloud.py", &[dir.as_os_str()]);
+    let mut server = PythonProcess::start(34, "serve_cloud.py", &[dir.as_os_str()]);
     (server.answer(), Mutex::new(server))
 });
 
-fn fact(key: &str) -> &'static str {
+fn cloud_setting(key: &str) -> &'static str {
     CLOUD.0[key].as_str().unwrap()
 }
 
-fn admin() -> Vec<(&'static str, &'static str)> {
+fn admin_variables() -> Vec<(&'static str, &'static str)> {
     vec![
-        ("OS_AUTH_URL", fact("keystone")),
+        ("OS_AUTH_URL", cloud_setting("keystone")),
         ("OS_USERNAME", "admin"),
-        ("OS_PASSWORD", fact("password")),
+        ("OS_PASSWORD", cloud_setting("password")),
         ("OS_USER_DOMAIN_NAME", "Default"),
         ("OS_PROJECT_NAME", "admin"),
-        ("OS_CACERT", fact("ca")),
+        ("OS_CACERT", cloud_setting("ca")),
         ("OS_API_TIMEOUT", "110"),
     ]
 }
 
 /// A hypervisor in the cloud.
-struct Node {
+struct ComputeNode {
     name: &'static str,
     host: Host,
-    nova: Python,
+    nova: PythonProcess,
 }
 
-impl Node {
+impl ComputeNode {
     fn new(name: &'static str, init: &str, config: &str) -> Self {
         let host = Host::converged(&format!("--hostname {name} {init}"), config);
         let mut node = Self {
             name,
             host,
-            nova: Python::nova(34),
+            nova: PythonProcess::nova(34),
         };
         node.ask(json!({}));
         node
     }
 
-    /// With nothing more, nova-compute restarts and reports.
+    /// Asks Nova about this node. Without overrides, nova-compute restarts and reports to
+    /// Placement.
     #[track_caller]
-    fn ask(&mut self, mut more: Value) -> Value {
-        more["node"] = json!(self.name);
-        ["placement", "token", "ca"]
-            .into_iter()
-            .for_each(|key| more[key] = json!(fact(key)));
-        self.nova.ask(&self.host, &more)
+    fn ask(&mut self, mut overrides: Value) -> Value {
+        overrides["node"] = json!(self.name);
+        for key in ["placement", "token", "ca"] {
+            overrides[key] = json!(cloud_setting(key));
+        }
+        self.nova.ask(&self.host, &overrides)
     }
 
     fn apply(&self, config: &str) {
@@ -67,36 +70,36 @@ impl Node {
     }
 
     fn check_with(&self, variables: &[(&str, &str)], arguments: &str) -> Ran {
-        let ran = run(self
+        let output = run(self
             .host
             .nova_check_command(arguments)
             .envs(variables.iter().copied()));
-        for secret in ["s3cret", fact("credential_secret"), "gAAAA"] {
+        for secret in ["s3cret", cloud_setting("credential_secret"), "gAAAA"] {
             assert!(
-                !(ran.stdout.clone() + &ran.stderr).contains(secret),
-                "{ran}"
+                !(output.stdout.clone() + &output.stderr).contains(secret),
+                "{output}"
             );
         }
-        ran
+        output
     }
 
     #[track_caller]
-    fn finds(&self, expected: &[&str]) -> Value {
-        let found = self
-            .check_with(&admin(), "--json")
+    fn assert_problems(&self, expected: &[&str]) -> Value {
+        let report = self
+            .check_with(&admin_variables(), "--json")
             .exits(if expected.is_empty() { 0 } else { 4 })
             .json();
         assert_eq!(
-            (codes(&found), found["placement"].is_string()),
+            (codes(&report), report["placement"].is_string()),
             (expected.to_vec(), true),
-            "{found:#}"
+            "{report:#}"
         );
-        found["problems"].clone()
+        report["problems"].clone()
     }
 
-    fn call(&self, method: &str, path: &str, body: Option<Value>) -> Value {
+    fn call_placement(&self, method: &str, path: &str, body: Option<Value>) -> Value {
         let authority =
-            reqwest::Certificate::from_pem(&std::fs::read(fact("ca")).unwrap()).unwrap();
+            reqwest::Certificate::from_pem(&std::fs::read(cloud_setting("ca")).unwrap()).unwrap();
         let client = reqwest::blocking::Client::builder()
             .tls_certs_only([authority])
             .no_proxy()
@@ -105,10 +108,10 @@ impl Node {
             .unwrap();
         let request = client.request(
             method.parse().unwrap(),
-            format!("{}/{path}", fact("placement")),
+            format!("{}/{path}", cloud_setting("placement")),
         );
         let request = request
-            .header("X-Auth-Token", fact("token"))
+            .header("X-Auth-Token", cloud_setting("token"))
             .header("OpenStack-API-Version", "placement 1.28");
         let request = if let Some(body) = body {
             request.json(&body)
@@ -124,8 +127,8 @@ impl Node {
             .unwrap_or_default()
     }
 
-    fn uuid(&self, suffix: &str) -> String {
-        let listed = self.call(
+    fn provider_uuid(&self, suffix: &str) -> String {
+        let listed = self.call_placement(
             "GET",
             &format!("resource_providers?name={}{suffix}", self.name),
             None,
@@ -136,19 +139,19 @@ impl Node {
             .to_owned()
     }
 
-    /// Gives the server's id.
+    /// Allocates one unit of the class on a provider to a new server, and gives the server's id.
     fn allocate(&self, suffix: &str, class: &str) -> String {
         let server = uuid::Uuid::new_v5(
             &uuid::Uuid::NAMESPACE_DNS,
             format!("{}{suffix} guest", self.name).as_bytes(),
         );
-        let body = json!({"allocations": {self.uuid(suffix): {"resources": {class: 1}}},
+        let body = json!({"allocations": {self.provider_uuid(suffix): {"resources": {class: 1}}},
             "consumer_generation": null, "project_id": "p", "user_id": "u"});
-        self.call("PUT", &format!("allocations/{server}"), Some(body));
+        self.call_placement("PUT", &format!("allocations/{server}"), Some(body));
         server.to_string()
     }
 
-    /// The providers that each flavor may get, less the node's name.
+    /// Gives the providers that each flavor may get, without the node's name.
     fn schedule(&mut self) -> Value {
         self.host.write(
             "controller.conf",
@@ -171,35 +174,35 @@ impl Node {
     }
 }
 
-fn says(problems: &Value, field: &str, text: &str) -> bool {
+fn any_problem_has(problems: &Value, field: &str, text: &str) -> bool {
     problems
         .as_array()
         .unwrap()
         .iter()
-        .any(|p| p[field].as_str().unwrap().contains(text))
+        .any(|problem| problem[field].as_str().unwrap().contains(text))
 }
 
 #[test]
 fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
-    let files = keeping_files();
-    let mut node = Node::new("mdevs", "", &format!("{REFERENCE}{files}"));
-    node.finds(&[]);
-    node.check_with(&admin(), "")
+    let files = nova_files_config();
+    let mut node = ComputeNode::new("mdevs", "", &format!("{REFERENCE}{files}"));
+    node.assert_problems(&[]);
+    node.check_with(&admin_variables(), "")
         .exits(0)
         .prints("Placement (https://127.0.0.1:")
         .prints("): agrees with the host\nPlacement");
 
-    // Retyped, and nova-compute not restarted.
+    // The vGPUs change their type, and nova-compute is not restarted.
     let retyped = retyped("nvidia-696");
     node.apply(&format!("{retyped}{files}"));
-    node.finds(&[
+    node.assert_problems(&[
         "placement-class",
         "placement-traits",
         "placement-class",
         "placement-traits",
     ]);
     node.ask(json!({}));
-    let found = node.finds(&["placement-traits"; 2]);
+    let problems = node.assert_problems(&["placement-traits"; 2]);
     for suffix in ["_pci_0000_65_00_4", "_pci_0000_65_00_5"] {
         let kept = [
             "CUSTOM_NVIDIA_696",
@@ -207,65 +210,63 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
             "OWNER_NOVA",
         ];
         assert!(
-            says(
-                &found,
+            any_problem_has(
+                &problems,
                 "remedy",
                 &format!(
                     "set --trait {} {}`",
                     kept.join(" --trait "),
-                    node.uuid(suffix)
+                    node.provider_uuid(suffix)
                 )
             ),
-            "{found:#}"
+            "{problems:#}"
         );
-        node.call(
+        node.call_placement(
             "DELETE",
-            &format!("resource_providers/{}/traits", node.uuid(suffix)),
+            &format!("resource_providers/{}/traits", node.provider_uuid(suffix)),
             None,
         );
     }
-    assert!(says(
-        &node.finds(&["placement-traits"; 2]),
+    assert!(any_problem_has(
+        &node.assert_problems(&["placement-traits"; 2]),
         "message",
         "lacks CUSTOM_NVIDIA_696"
     ));
     node.ask(json!({}));
-    node.finds(&[]);
+    node.assert_problems(&[]);
 
     // A vGPU moves to another VF, and Nova leaves the old provider behind.
     let server = node.allocate("_pci_0000_65_00_5", "CUSTOM_NVIDIA_696");
-    node.finds(&[]);
+    node.assert_problems(&[]);
     let (front, back) = retyped.rsplit_once("index = 1").unwrap();
     node.apply(&format!("{front}index = 2{back}{files}"));
-    node.finds(&["placement-missing", "placement-unbacked", "placement-stale"]);
+    node.assert_problems(&["placement-missing", "placement-unbacked", "placement-stale"]);
     node.ask(json!({}));
-    let (found, stale) = (
-        node.finds(&["placement-unbacked", "placement-stale"]),
-        node.uuid("_pci_0000_65_00_5"),
-    );
+    let problems = node.assert_problems(&["placement-unbacked", "placement-stale"]);
+    let stale = node.provider_uuid("_pci_0000_65_00_5");
     assert!(
-        says(&found, "message", &server)
-            && says(
-                &found,
+        any_problem_has(&problems, "message", &server)
+            && any_problem_has(
+                &problems,
                 "remedy",
                 &format!("resource provider delete {stale}")
             )
     );
-    node.call("DELETE", &format!("allocations/{server}"), None);
-    node.finds(&["placement-stale"]);
-    node.call("DELETE", &format!("resource_providers/{stale}"), None);
-    node.finds(&[]);
+    node.call_placement("DELETE", &format!("allocations/{server}"), None);
+    node.assert_problems(&["placement-stale"]);
+    node.call_placement("DELETE", &format!("resource_providers/{stale}"), None);
+    node.assert_problems(&[]);
 
     // A guest's mdev is lost.
     node.allocate("_pci_0000_17_00_4", "CUSTOM_NVIDIA_700");
     node.host
         .ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
-    node.finds(&["vgpus-absent", "nova-inactive-mdev", "placement-unbacked"]);
+    node.assert_problems(&["vgpus-absent", "nova-inactive-mdev", "placement-unbacked"]);
     node.host.ok("apply");
-    node.finds(&[]);
+    node.assert_problems(&[]);
 
     let misnamed = node
-        .check_with(&admin(), "--node mdevs.example.org")
+        .check_with(&admin_variables(), "--node mdevs.example.org")
         .exits(4);
     misnamed
         .prints("Placement has no provider mdevs.example.org")
@@ -275,35 +276,35 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
 #[test]
 fn a_wrong_total_is_found_and_providers_of_other_devices_are_left_alone() {
     let config = |count| {
-        definition("ca:00.0", &format!("vgpus = {{ L40S-12Q = {count} }}")) + &keeping_files()
+        definition("ca:00.0", &format!("vgpus = {{ L40S-12Q = {count} }}")) + &nova_files_config()
     };
-    let mut node = Node::new(
+    let mut node = ComputeNode::new(
         "vfio",
         "--interface vfio --gpu l40s@ca:00.0 --gpu t4@3b:00.0",
         &config(3),
     );
     for name in ["vfio_pci_0000_3b_00_0", "vfio:Open vSwitch agent"] {
-        node.call(
+        node.call_placement(
             "POST",
             "resource_providers",
-            Some(json!({"name": name, "parent_provider_uuid": node.uuid("")})),
+            Some(json!({"name": name, "parent_provider_uuid": node.provider_uuid("")})),
         );
     }
-    node.finds(&[]);
+    node.assert_problems(&[]);
     node.apply(&config(4));
-    assert!(says(
-        &node.finds(&["placement-total"]),
+    assert!(any_problem_has(
+        &node.assert_problems(&["placement-total"]),
         "message",
         "vfio_0000:CA:00.0 has a total of 3, and the host offers 4"
     ));
     node.ask(json!({}));
-    node.finds(&[]);
+    node.assert_problems(&[]);
 
     // With its last vGPU gone Nova still starts, and deletes the provider.
     node.apply(&config(0));
-    node.finds(&["placement-stale"]);
+    node.assert_problems(&["placement-stale"]);
     node.ask(json!({}));
-    node.finds(&[]);
+    node.assert_problems(&[]);
 }
 
 #[test]
@@ -315,29 +316,29 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
           { type = "nvidia-700", name = "it's $(big) {{ é }}", vcpus = 8, disk = 0, extra_specs.note = 'a="b" \ `c`' },
           { type = 700, name = "small" },
         ]"#;
-    let mut node = Node::new(
+    let mut node = ComputeNode::new(
         "flavors",
         "",
-        &format!("{REFERENCE}{}{tables}", keeping_files()),
+        &format!("{REFERENCE}{}{tables}", nova_files_config()),
     );
-    let twenties = ["pci_0000_17_00_4", "pci_0000_17_00_5", "pci_0000_17_00_6"];
+    let mig_20gb_providers = ["pci_0000_17_00_4", "pci_0000_17_00_5", "pci_0000_17_00_6"];
     assert_eq!(
         node.schedule(),
         json!({"vgpu.a100d-40c": ["pci_0000_65_00_4", "pci_0000_65_00_5"], "vgpu.a100d-1-10c": ["pci_0000_17_00_7"],
-               "it's $(big) {{ é }}": twenties, "small": twenties})
+               "it's $(big) {{ é }}": mig_20gb_providers, "small": mig_20gb_providers})
     );
 
     let config = definition("17:00.0", "equal_vgpus = 2")
         + &definition("65:00.0", "equal_vgpus = 4")
-        + &keeping_files();
-    for (name, more) in [
+        + &nova_files_config();
+    for (name, overrides) in [
         ("aliases", ""),
         (
             "one-class",
             "live_migratable = true\nclasses = { 697 = 'CUSTOM_A', 696 = 'CUSTOM_A' }",
         ),
     ] {
-        let mut node = Node::new(name, "--interface vfio", &format!("{config}{more}"));
+        let mut node = ComputeNode::new(name, "--interface vfio", &format!("{config}{overrides}"));
         assert_eq!(
             node.schedule(),
             json!({"vgpu.a100d-40c": ["0000:17:00.0"], "vgpu.a100d-20c": ["0000:65:00.0"]})
@@ -347,8 +348,9 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
 
 #[test]
 fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
-    let node = Node::new("login", "", &format!("{REFERENCE}{}", keeping_files()));
-    let (url, ca) = (fact("keystone"), fact("ca"));
+    let node = ComputeNode::new("login", "", &format!("{REFERENCE}{}", nova_files_config()));
+    let url = cloud_setting("keystone");
+    let ca = cloud_setting("ca");
     node.host.write(
         "etc/openstack/clouds.yaml",
         format!(
@@ -368,13 +370,13 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
     auth_type: v3applicationcredential
     auth: {{auth_url: '{url}', application_credential_id: {}, application_credential_secret: '{}'}}
 ",
-            fact("credential_id"),
-            fact("credential_secret")
+            cloud_setting("credential_id"),
+            cloud_setting("credential_secret")
         ),
     );
     node.host.write(
         "etc/openstack/secure.yaml",
-        json!({"clouds": {"ops": {"auth": {"password": fact("password")}}}}).to_string(),
+        json!({"clouds": {"ops": {"auth": {"password": cloud_setting("password")}}}}).to_string(),
     );
     let passes = |variables: &[(&str, &str)], arguments| {
         node.check_with(variables, arguments)
@@ -387,16 +389,16 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
         ("OS_APPLICATION_CREDENTIAL_NAME", "check"),
         (
             "OS_APPLICATION_CREDENTIAL_SECRET",
-            fact("credential_secret"),
+            cloud_setting("credential_secret"),
         ),
     ];
-    passes(&[admin(), credential.to_vec()].concat(), "");
+    passes(&[admin_variables(), credential.to_vec()].concat(), "");
     passes(
         &[
-            admin(),
+            admin_variables(),
             vec![
                 ("OS_AUTH_TYPE", "token"),
-                ("OS_TOKEN", fact("token")),
+                ("OS_TOKEN", cloud_setting("token")),
                 ("OS_PASSWORD", ""),
             ],
         ]
@@ -404,7 +406,11 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
         "",
     );
     passes(
-        &[admin(), vec![("OS_CACERT", ""), ("OS_INSECURE", "true")]].concat(),
+        &[
+            admin_variables(),
+            vec![("OS_CACERT", ""), ("OS_INSECURE", "true")],
+        ]
+        .concat(),
         "",
     );
 
@@ -427,10 +433,10 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
             "no public endpoint of Placement in Two",
         ),
     ] {
-        let ran = node
-            .check_with(&[admin(), vec![change]].concat(), "")
+        let output = node
+            .check_with(&[admin_variables(), vec![change]].concat(), "")
             .exits(status)
             .says(text);
-        ran.prints("Placement: could not be checked");
+        output.prints("Placement: could not be checked");
     }
 }

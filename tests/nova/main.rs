@@ -1,5 +1,5 @@
-//! Feeds what vgpuctl generates to real Nova, and checks it against a real Placement and Keystone.
-//! `make test-nova` installs them and runs this.
+//! These tests feed what vgpuctl generates to real Nova, and check it against a real Placement and
+//! Keystone. `make test-nova` installs those and runs the tests.
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 

@@ -1,4 +1,4 @@
-//! The Python programs beside this file, each in the environment of a Nova release.
+//! Runs the Python programs beside this file, each in the environment of a Nova release.
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
@@ -12,24 +12,24 @@ use crate::harness::{BINARY, Host, checkout};
 pub const NOVA_CONF: &str = "etc/nova/nova.conf";
 pub const PROVIDER_YAML: &str = "etc/nova/provider_config/vgpuctl.yaml";
 
-/// Has vgpuctl keep both of Nova's files.
-pub fn keeping_files() -> String {
+/// Gives the config table that makes vgpuctl write both of Nova's files.
+pub fn nova_files_config() -> String {
     format!("[nova]\nconfig_file = '/{NOVA_CONF}'\nprovider_config_file = '/{PROVIDER_YAML}'\n")
 }
 
-/// It ends when its standard input does.
-pub struct Python {
+/// A Python program that answers in lines of JSON. It ends when its standard input is closed.
+pub struct PythonProcess {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
 
-impl Python {
+impl PythonProcess {
     pub fn start(release: u32, script: &str, arguments: &[&OsStr]) -> Self {
         let environments =
             std::env::var_os("VGPUCTL_TEST_NOVA").expect("run these tests with `make test-nova`");
         let mut command =
             Command::new(Path::new(&environments).join(format!("{release}/bin/python")));
-        // No proxy and no cloud of the developer's.
+        // An empty environment keeps the developer's proxy and cloud out of the test.
         command
             .env_clear()
             .env("PATH", "/usr/bin:/bin")
@@ -58,8 +58,9 @@ impl Python {
         serde_json::from_str(&line).expect("the Python program has died")
     }
 
-    /// By default about nova-compute on this host. The answer has `error` if Nova raised.
-    pub fn try_ask(&mut self, host: &Host, more: &Value) -> Value {
+    /// Asks Nova a question, which is about nova-compute on this host unless `overrides` says
+    /// otherwise. The answer has `error` if Nova raised an exception.
+    pub fn try_ask(&mut self, host: &Host, overrides: &Value) -> Value {
         let mut question = json!({
             "vgpuctl": [BINARY, "--sim", host.path("")],
             "node": "gpu01",
@@ -69,14 +70,14 @@ impl Python {
         question
             .as_object_mut()
             .unwrap()
-            .extend(more.as_object().unwrap().clone());
+            .extend(overrides.as_object().unwrap().clone());
         writeln!(self.child.stdin.as_mut().unwrap(), "{question}").unwrap();
         self.answer()
     }
 
     #[track_caller]
-    pub fn ask(&mut self, host: &Host, more: &Value) -> Value {
-        let answer = self.try_ask(host, more);
+    pub fn ask(&mut self, host: &Host, overrides: &Value) -> Value {
+        let answer = self.try_ask(host, overrides);
         assert!(
             answer["error"].is_null(),
             "{}",
@@ -86,7 +87,7 @@ impl Python {
     }
 }
 
-impl Drop for Python {
+impl Drop for PythonProcess {
     fn drop(&mut self) {
         _ = self.child.wait();
     }

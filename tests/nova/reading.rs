@@ -4,59 +4,56 @@
 use serde_json::json;
 
 use crate::harness::{Host, codes, definition};
-use crate::python::Python;
+use crate::python::PythonProcess;
 
 const TYPES: &str = "[devices]\nenabled_mdev_types = nvidia-697,other\n[mdev_other]\ndevice_addresses = 0000:01:00.0\n";
 const ADDRESSES: &str = "[mdev_nvidia-697]\ndevice_addresses = 0000:ca:00.4,0000:ca:00.5\n";
 const CLASS: &str = "[mdev_nvidia-697]\nmdev_class = CUSTOM_NVIDIA_697\n";
 
-/// The text is cut into files at each form feed. Gives the code of the first difference, if there is one.
+/// Has both Nova and `nova check` read a config, and asserts that they agree. The text is split
+/// into files at each form feed. The result is the code of the first difference from the inventory,
+/// or empty if there is none.
 #[track_caller]
-fn verdict(nova: &mut Python, release: u32, host: &Host, text: &str) -> String {
+fn first_difference(nova: &mut PythonProcess, release: u32, host: &Host, text: &str) -> String {
     let dir = tempfile::tempdir().unwrap();
     for (number, part) in text.split('\x0c').enumerate() {
         std::fs::write(dir.path().join(format!("{number}.conf")), part).unwrap();
     }
     std::fs::write(dir.path().join("9.conf.bak"), "broken").unwrap();
-    let theirs = nova.try_ask(host, &json!({"arguments": ["--config-dir", dir.path()]}));
-    let ran = host.nova_check(&format!(
+    let nova_answer = nova.try_ask(host, &json!({"arguments": ["--config-dir", dir.path()]}));
+    let output = host.nova_check(&format!(
         "--json --nova-release {release} --nova-conf-dir {}",
         dir.path().display()
     ));
-    let ours = ran.json();
+    let report = output.json();
     let inventory = host.json("inventory", 0)["providers"].take();
     let totals = |providers: &serde_json::Value| -> Vec<String> {
-        let all = providers.as_object().into_iter().flatten();
-        let classes = all.flat_map(|(name, p)| {
-            p["inventories"]
-                .as_object()
-                .unwrap()
-                .iter()
-                .map(move |own| (name, own))
-        });
-        let mut lines: Vec<_> = classes
-            .map(|(name, (class, own))| format!("{name} {class} {}", own["total"]))
-            .collect();
+        let mut lines = Vec::new();
+        for (name, provider) in providers.as_object().into_iter().flatten() {
+            for (class, inventory) in provider["inventories"].as_object().unwrap() {
+                lines.push(format!("{name} {class} {}", inventory["total"]));
+            }
+        }
         lines.sort();
         lines
     };
-    let agrees = totals(&theirs["providers"]) == totals(&inventory);
+    let agrees = totals(&nova_answer["providers"]) == totals(&inventory);
     assert_eq!(
-        ran.status.code(),
+        output.status.code(),
         Some(if agrees { 0 } else { 4 }),
-        "{text}\n{theirs:#}\n{ran}"
+        "{text}\n{nova_answer:#}\n{output}"
     );
-    let code = codes(&ours)
-        .first()
-        .filter(|_| !agrees)
-        .map_or(String::new(), |code| (*code).to_owned());
+    let code = match codes(&report).first() {
+        Some(code) if !agrees => (*code).to_owned(),
+        _ => String::new(),
+    };
     let is_fatal = code == "nova-conf-invalid"
-        || ran.stdout.contains("cannot start")
-        || ran.stdout.contains("refuses");
+        || output.stdout.contains("cannot start")
+        || output.stdout.contains("refuses");
     assert_eq!(
         is_fatal,
-        theirs["error"].is_string(),
-        "{text}\n{theirs:#}\n{ran}"
+        nova_answer["error"].is_string(),
+        "{text}\n{nova_answer:#}\n{output}"
     );
     code.trim_start_matches("nova-conf-").to_owned()
 }
@@ -69,8 +66,8 @@ fn mdev_sections_are_read_as_each_release_reads_them() {
     );
     let good = format!("{TYPES}{ADDRESSES}{CLASS}");
     let with = |more: &str| format!("{good}{more}");
-    let lone = "[devices]\nenabled_mdev_types = nvidia-697\n";
-    // The text, and the verdicts for 28 and 34.
+    let one_type = "[devices]\nenabled_mdev_types = nvidia-697\n";
+    // Each case has a config, and the codes that releases 28 and 34 give for it.
     let cases = [
         (good.clone(), "", ""),
         (good.replace('\n', "\r\n").replace(" = ", ": "), "", ""),
@@ -120,15 +117,15 @@ fn mdev_sections_are_read_as_each_release_reads_them() {
         (good.replace(":ca:", ":CA:"), "unlisted", "unlisted"),
         (good.replace("nvidia-697", "nvidia-696"), "type", "type"),
         (format!("{TYPES}{ADDRESSES}"), "class", "class"),
-        (with(lone), "class", ""),
-        (format!("{lone}{CLASS}"), "class", "class"),
+        (with(one_type), "class", ""),
+        (format!("{one_type}{CLASS}"), "class", "class"),
         (with("[mdev_other]\ndevice_addresses ="), "class", ""),
         (with("max_instances = 1"), "", "total"),
         (with("max_instances = 2"), "", ""),
         (with("max_instances = 0"), "", "invalid"),
         (with("mdev_class = vGPU"), "invalid", "invalid"),
         (
-            with(&format!("mdev_class = vGPU\n{lone}")),
+            with(&format!("mdev_class = vGPU\n{one_type}")),
             "class",
             "invalid",
         ),
@@ -148,23 +145,27 @@ fn mdev_sections_are_read_as_each_release_reads_them() {
         (format!("\u{feff}{good}"), "invalid", "invalid"),
         (format!("debug = true\n{good}"), "invalid", "invalid"),
     ];
-    let (mut old, mut new) = (Python::nova(28), Python::nova(34));
-    for (text, on_old, on_new) in cases {
+    let mut nova_28 = PythonProcess::nova(28);
+    let mut nova_34 = PythonProcess::nova(34);
+    for (text, code_on_28, code_on_34) in cases {
         assert_eq!(
             [
-                verdict(&mut old, 28, &host, &text),
-                verdict(&mut new, 34, &host, &text)
+                first_difference(&mut nova_28, 28, &host, &text),
+                first_difference(&mut nova_34, 34, &host, &text)
             ],
-            [on_old, on_new],
+            [code_on_28, code_on_34],
             "{text}"
         );
     }
 
-    let roomy = Host::converged(
+    let host_with_one_vgpu = Host::converged(
         "--gpu a100-80gb@ca:00.0",
         &definition("ca:00.0", "vgpus = { A100D-40C = 1 }"),
     );
-    assert_eq!(verdict(&mut new, 34, &roomy, &good), "extra");
+    assert_eq!(
+        first_difference(&mut nova_34, 34, &host_with_one_vgpu, &good),
+        "extra"
+    );
 }
 
 #[test]
@@ -181,9 +182,10 @@ fn pci_sections_are_read_as_nova_reads_them() {
         )
     };
     let line = |address: &str| format!("device_spec = {}\n", spec(address));
-    let (first, second) = ("\"0000:CA:00.4\"", "\"ca:0.5\"");
+    let first = "\"0000:CA:00.4\"";
+    let second = "\"ca:0.5\"";
     let good = format!("{head}{}\x0c[pci]\n{}", line(first), line(second));
-    let mut nova = Python::nova(34);
+    let mut nova = PythonProcess::nova(34);
     for (text, expected) in [
         (good.clone(), ""),
         (
@@ -222,6 +224,10 @@ fn pci_sections_are_read_as_nova_reads_them() {
         (format!("{good}{head}"), "invalid"),
         (format!("{good}{}", line("\"0000:zz:00.4\"")), "invalid"),
     ] {
-        assert_eq!(verdict(&mut nova, 34, &host, &text), expected, "{text}");
+        assert_eq!(
+            first_difference(&mut nova, 34, &host, &text),
+            expected,
+            "{text}"
+        );
     }
 }

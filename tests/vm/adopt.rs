@@ -1,15 +1,18 @@
-//! Taking over a host from the stackhpc.linux.vgpu role, and handing it back.
+//! Tests of taking over a host from the stackhpc.linux.vgpu role, and of handing it back.
 
-use crate::host::{MIG_GPU, Mdevs, REFERENCE_VGPUS, SLICED_GPU, domain, identities, kinds};
-use crate::machine::Machine;
+use crate::host::{
+    MIG_GPU, MdevsByParent, REFERENCE_VGPUS, SLICED_GPU, domain_xml, identities, parents_and_types,
+};
+use crate::machine::TestVm;
 
 const UNITS: &str = "/etc/systemd/system";
 
-/// The role's units and mdevctl definitions, with its names and dependencies, and with random UUIDs.
-fn lay_out_as_the_role(machine: &Machine) {
-    let unit = |name: &str, order: &str, command: &str, install: &str| {
+/// Installs the role's units and mdevctl definitions, with its names and dependencies, and with
+/// arbitrary UUIDs.
+fn set_up_as_the_role_does(machine: &TestVm) {
+    let write_unit = |name: &str, dependencies: &str, command: &str, install: &str| {
         let text = format!(
-            "[Unit]\n{order}\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart={command}\n\
+            "[Unit]\n{dependencies}\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart={command}\n\
              [Install]\nWantedBy=multi-user.target\n{install}"
         );
         machine.write(&format!("{UNITS}/{name}.service"), &text);
@@ -22,7 +25,7 @@ fn lay_out_as_the_role(machine: &Machine) {
         &format!("[[vgpu_definitions]]\npci_address = '{MIG_GPU}'\nvirtual_functions = []\nmig_devices = {{ '1g.10gb' = 1, '2g.20gb' = 3 }}"),
     );
     let parted = "/opt/parted/usr/bin/vgpuctl apply --config /opt/parted/mig.toml\nTemporaryFileSystem=/var/lib /run/vgpuctl /etc/mdevctl.d";
-    let mut names = unit(
+    let mut names = write_unit(
         "nvidia-mig-manager",
         "After=nvidia-vgpu-mgr.service",
         parted,
@@ -30,25 +33,25 @@ fn lay_out_as_the_role(machine: &Machine) {
     );
     let mut after = "nvidia-vgpu-mgr.service systemd-modules-load.service".to_owned();
     for gpu in [MIG_GPU, SLICED_GPU] {
-        let order = format!("After={after}\nBefore=nvidia-mig-manager.service");
-        after = unit(
+        let dependencies = format!("After={after}\nBefore=nvidia-mig-manager.service");
+        after = write_unit(
             &format!("nvidia-sriov-{gpu}"),
-            &order,
+            &dependencies,
             &format!("/usr/lib/nvidia/sriov-manage -e {gpu}"),
             "RequiredBy=nvidia-mig-manager.service",
         );
         names += &after;
     }
-    for (number, (parent, kind)) in (1..).zip(REFERENCE_VGPUS) {
+    for (number, (parent, vgpu_type)) in (1..).zip(REFERENCE_VGPUS) {
         let uuid = format!("{number}{number}111111-1111-4111-8111-111111111111");
         machine.write(
             &format!("/etc/mdevctl.d/{parent}/{uuid}"),
-            &format!(r#"{{"mdev_type": "{kind}", "start": "manual", "attrs": []}}"#),
+            &format!(r#"{{"mdev_type": "{vgpu_type}", "start": "manual", "attrs": []}}"#),
         );
-        let order = "Before=docker.service\nAfter=nvidia-mig-manager.service\nRequires=nvidia-mig-manager.service";
-        names += &unit(
+        let dependencies = "Before=docker.service\nAfter=nvidia-mig-manager.service\nRequires=nvidia-mig-manager.service";
+        names += &write_unit(
             &format!("nvidia-mdev@{uuid}"),
-            order,
+            dependencies,
             "-/usr/bin/mdevctl start --uuid %i",
             "",
         );
@@ -59,25 +62,29 @@ fn lay_out_as_the_role(machine: &Machine) {
 }
 
 #[track_caller]
-fn assert_restored_by(machine: &mut Machine, mdevs: &Mdevs, role_units: usize) {
+fn assert_restored_after_reboot(
+    machine: &mut TestVm,
+    mdevs: &MdevsByParent,
+    active_role_units: usize,
+) {
     machine.reboot();
     assert_eq!(identities(&machine.mdevs()), identities(mdevs));
     let active = machine.sh(
         "systemctl list-units --no-legend --state=active 'nvidia-mdev@*' 'nvidia-sriov-*' 'nvidia-mig-*'",
     );
-    assert_eq!(active.lines().count(), role_units, "{active}");
+    assert_eq!(active.lines().count(), active_role_units, "{active}");
 }
 
 #[test]
 fn a_host_of_the_role_s_is_adopted_rebooted_and_handed_back_with_the_same_uuids() {
-    let mut machine = Machine::boot();
-    lay_out_as_the_role(&machine);
+    let mut machine = TestVm::boot();
+    set_up_as_the_role_does(&machine);
     let mdevs = machine.mdevs();
-    assert_eq!(kinds(&mdevs), REFERENCE_VGPUS);
+    assert_eq!(parents_and_types(&mdevs), REFERENCE_VGPUS);
     let holder = machine.hold_mdev(&mdevs["0000:17:00.2"], "keep-group", "render-1");
     machine.write(
         "/etc/libvirt/qemu/render-1.xml",
-        &domain("render-1", &mdevs["0000:17:00.2"]),
+        &domain_xml("render-1", &mdevs["0000:17:00.2"]),
     );
     let links = || format!("find {UNITS} -type l -name 'nvidia-*' -printf '%p %l\\n' | sort");
     let before = machine.sh(&links());
@@ -92,7 +99,7 @@ fn a_host_of_the_role_s_is_adopted_rebooted_and_handed_back_with_the_same_uuids(
     assert_eq!(machine.mdevs(), mdevs);
     machine.sh(&format!("test -e /proc/{holder}; vgpuctl status --check"));
     assert!(!machine.sh("vgpuctl doctor").contains("next:"));
-    assert_restored_by(&mut machine, &mdevs, 0);
+    assert_restored_after_reboot(&mut machine, &mdevs, 0);
 
     machine
         .run("dpkg --remove vgpuctl")
@@ -102,6 +109,6 @@ fn a_host_of_the_role_s_is_adopted_rebooted_and_handed_back_with_the_same_uuids(
     let rebooted = machine.mdevs();
     machine.sh("vgpuctl adopt --undo");
     assert_eq!((machine.mdevs(), machine.sh(&links())), (rebooted, before));
-    assert_restored_by(&mut machine, &mdevs, 9);
+    assert_restored_after_reboot(&mut machine, &mdevs, 9);
     assert_eq!(machine.sh("ls /var/lib/vgpuctl/gpus"), "");
 }

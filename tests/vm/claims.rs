@@ -1,12 +1,12 @@
-//! The files in which real libvirt names a device outside a domain's hostdevs.
+//! Tests of the files in which real libvirt names a device outside a domain's hostdevs.
 
 use serde_json::Value;
 
-use crate::host::{Mdev, NO_POLLING, SLICED_GPU, domain, gpu, problem, retyped};
-use crate::machine::Machine;
+use crate::host::{Mdev, NO_POLLING, SLICED_GPU, domain_xml, gpu, problem, retyped_config};
+use crate::machine::TestVm;
 
-/// `devices` goes after the parts that every domain needs.
-fn bare_domain(name: &str, devices: &str) -> String {
+/// Gives the XML of a domain, with `devices` after the parts that every domain needs.
+fn bare_domain_xml(name: &str, devices: &str) -> String {
     format!(
         "<domain type='qemu' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'><name>{name}</name>
            <memory>32768</memory><os><type>hvm</type></os>
@@ -22,21 +22,24 @@ fn raw_arguments(mdev: &Mdev) -> String {
     )
 }
 
-fn blocker(machine: &Machine) -> Value {
+fn claim_message(machine: &TestVm) -> Value {
     let report = machine.run("vgpuctl apply --json").exits(3).json();
     problem(&report, "device-claimed")["message"].clone()
 }
 
 #[test]
 fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is_named() {
-    let (machine, mdevs) = Machine::reference(NO_POLLING);
+    let (machine, mdevs) = TestVm::boot_reference(NO_POLLING);
     let mdev = &mdevs["0000:65:00.1"];
-    machine.configure(&format!("{}{NO_POLLING}", retyped()));
+    machine.configure(&format!("{}{NO_POLLING}", retyped_config()));
 
-    machine.write("/root/raw.xml", &bare_domain("raw", &raw_arguments(mdev)));
+    machine.write(
+        "/root/raw.xml",
+        &bare_domain_xml("raw", &raw_arguments(mdev)),
+    );
     machine.sh("virsh define /root/raw.xml");
     assert!(
-        blocker(&machine)
+        claim_message(&machine)
             .as_str()
             .unwrap()
             .ends_with("guest raw, which is shut off, claims it")
@@ -58,7 +61,7 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
     machine.sh("umount /etc/libvirt/qemu");
 
     // No VM boots on the stand-in's vGPU, so libvirt saves one without it, and then writes it into the image.
-    machine.write("/root/saved.xml", &bare_domain("saved", ""));
+    machine.write("/root/saved.xml", &bare_domain_xml("saved", ""));
     machine.write("/root/arguments.xml", &raw_arguments(mdev));
     machine.sh("virsh define /root/saved.xml; virsh start --paused saved; virsh managedsave saved
         { virsh managedsave-dumpxml saved | grep -v '^</domain>'; cat /root/arguments.xml; echo '</domain>'; } >/root/image.xml
@@ -66,7 +69,7 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
         virsh undefine raw");
     assert!(!machine.sh("virsh dumpxml saved").contains(&mdev.uuid));
     assert!(
-        blocker(&machine)
+        claim_message(&machine)
             .as_str()
             .unwrap()
             .ends_with("the save image of guest saved claims it")
@@ -74,7 +77,8 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
     assert_eq!(machine.mdevs(), mdevs);
 
     let uuid = machine.sh("virsh domuuid saved");
-    let earlier = domain("saved", mdev).replace("</name>", &format!("</name><uuid>{uuid}</uuid>"));
+    let earlier =
+        domain_xml("saved", mdev).replace("</name>", &format!("</name><uuid>{uuid}</uuid>"));
     let snapshot = format!(
         "<domainsnapshot><name>monday</name><state>shutoff</state><creationTime>1</creationTime>{earlier}</domainsnapshot>"
     );
@@ -90,5 +94,5 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
         warning.starts_with("the snapshot monday of guest saved") && warning.contains(&mdev.uuid),
         "{warning}"
     );
-    assert_eq!(machine.mdevs()["0000:65:00.1"].kind, "nvidia-696");
+    assert_eq!(machine.mdevs()["0000:65:00.1"].vgpu_type, "nvidia-696");
 }

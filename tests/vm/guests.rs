@@ -1,13 +1,13 @@
-//! Devices that are held or claimed, and the other tools that see them.
+//! Tests of devices that are held or claimed, and of the other tools that see them.
 
-use crate::host::{NO_POLLING, SLICED_GPU, domain, gpu, kinds, retyped};
-use crate::machine::Machine;
+use crate::host::{NO_POLLING, SLICED_GPU, domain_xml, gpu, parents_and_types, retyped_config};
+use crate::machine::TestVm;
 
 #[test]
 fn a_held_device_is_not_retyped_until_its_guest_leaves() {
-    let (machine, mdevs) = Machine::reference(NO_POLLING);
+    let (machine, mdevs) = TestVm::boot_reference(NO_POLLING);
     let held = &mdevs["0000:65:00.2"];
-    let refusal = || {
+    let assert_blocked = || {
         let report = machine.run("vgpuctl apply --json").exits(3).json();
         assert_eq!(gpu(&report, SLICED_GPU)["state"], "blocked");
         machine.run("systemctl reload vgpuctl").exits(1);
@@ -17,42 +17,42 @@ fn a_held_device_is_not_retyped_until_its_guest_leaves() {
     };
 
     let holder = machine.hold_mdev(held, "keep-group", "render-1");
-    machine.configure(&format!("{}{NO_POLLING}", retyped()));
-    let said = refusal();
+    machine.configure(&format!("{}{NO_POLLING}", retyped_config()));
+    let problems = assert_blocked();
     assert!(
-        said.contains("render-1") && said.contains(&held.uuid),
-        "{said}"
+        problems.contains("render-1") && problems.contains(&held.uuid),
+        "{problems}"
     );
     assert_eq!(
         gpu(&machine.status(), SLICED_GPU)["vgpus"][1]["use"],
         "held"
     );
-    machine.wait_for_entry(&format!(
+    machine.wait_for_journal_entry(&format!(
         "GPU={SLICED_GPU} VGPU={} GUEST=render-1",
         held.uuid
     ));
-    machine.end(&holder);
+    machine.stop_process(&holder);
 
-    // Now /proc shows that each has some device, and not which.
+    // These holders close the VFIO group, so /proc shows that each has some device, but not which.
     let holder = machine.hold_mdev(held, "close-group", "render-2");
-    let bystander = machine.hold_mdev(&mdevs["0000:17:00.1"], "close-group", "render-3");
-    let said = refusal();
+    let other_holder = machine.hold_mdev(&mdevs["0000:17:00.1"], "close-group", "render-3");
+    let problems = assert_blocked();
     assert!(
-        said.contains("render-2") && said.contains("render-3"),
-        "{said}"
+        problems.contains("render-2") && problems.contains("render-3"),
+        "{problems}"
     );
-    machine.end(&bystander);
+    machine.stop_process(&other_holder);
 
-    // A guest that leaves sends no event, so this takes the poll.
+    // A guest that leaves sends no event, so only the poll notices it.
     machine.configure(&format!(
         "{}[daemon]\npoll = \"2s\"\nsettle = \"1s\"",
-        retyped()
+        retyped_config()
     ));
-    refusal();
-    machine.end(&holder);
+    assert_blocked();
+    machine.stop_process(&holder);
     machine.wait_until_converged();
     assert_eq!(
-        kinds(&machine.mdevs())[4..],
+        parents_and_types(&machine.mdevs())[4..],
         [
             ("0000:65:00.1", "nvidia-696"),
             ("0000:65:00.2", "nvidia-696")
@@ -63,13 +63,11 @@ fn a_held_device_is_not_retyped_until_its_guest_leaves() {
 
 #[test]
 fn mdevctl_and_libvirt_see_the_devices_and_a_domain_is_a_claim() {
-    let (machine, mdevs) = Machine::reference(NO_POLLING);
-    let (running, defined) = (
-        machine.sh("mdevctl list"),
-        machine.sh("mdevctl list --defined"),
-    );
+    let (machine, mdevs) = TestVm::boot_reference(NO_POLLING);
+    let running = machine.sh("mdevctl list");
+    let defined = machine.sh("mdevctl list --defined");
     for (parent, mdev) in &mdevs {
-        let line = format!("{} {parent} {}", mdev.uuid, mdev.kind);
+        let line = format!("{} {parent} {}", mdev.uuid, mdev.vgpu_type);
         assert!(
             running.contains(&line) && defined.contains(&line),
             "{line}\n{running}\n{defined}"
@@ -80,7 +78,7 @@ fn mdevctl_and_libvirt_see_the_devices_and_a_domain_is_a_claim() {
 
     machine.write(
         "/root/domain.xml",
-        &domain("render-1", &mdevs["0000:65:00.1"]),
+        &domain_xml("render-1", &mdevs["0000:65:00.1"]),
     );
     machine.sh("virsh define /root/domain.xml");
     let status = machine.status();
@@ -91,7 +89,7 @@ fn mdevctl_and_libvirt_see_the_devices_and_a_domain_is_a_claim() {
         machine.sh("virsh domuuid render-1")
     );
 
-    machine.configure(&retyped());
+    machine.configure(&retyped_config());
     machine
         .run("vgpuctl apply --json")
         .exits(3)
@@ -99,6 +97,6 @@ fn mdevctl_and_libvirt_see_the_devices_and_a_domain_is_a_claim() {
     assert_eq!(machine.mdevs(), mdevs);
 
     machine.sh("virsh undefine render-1");
-    machine.reload(&retyped());
-    assert_eq!(machine.mdevs()["0000:65:00.1"].kind, "nvidia-696");
+    machine.reload(&retyped_config());
+    assert_eq!(machine.mdevs()["0000:65:00.1"].vgpu_type, "nvidia-696");
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::machine::rig;
+use crate::machine::prepared_file;
 use crate::nvml::FFI;
 
 const NVML_INTERFACE: &str = include_str!("../../crates/host/src/nvml/mod.rs");
@@ -174,7 +174,7 @@ fn assert_in_header(pairs: impl Iterator<Item = (String, String)>) {
     let mut gcc = Command::new("gcc");
     let output = gcc
         .args(["-fsyntax-only", "-include"])
-        .arg(rig("debian/nvml.h"))
+        .arg(prepared_file("debian/nvml.h"))
         .arg(source.path())
         .output()
         .unwrap();

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::machine::{Machine, Ran};
+use crate::machine::{ScriptOutput, TestVm};
 
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
 pub const MIG_GPU: &str = "0000:17:00.0";
 pub const SLICED_GPU: &str = "0000:65:00.0";
-/// QEMU's VFs start at function 1.
+/// The reference layout has these parents and types. QEMU's VFs start at function 1.
 pub const REFERENCE_VGPUS: [(&str, &str); 6] = [
     ("0000:17:00.1", "nvidia-700"),
     ("0000:17:00.2", "nvidia-700"),
@@ -18,43 +18,43 @@ pub const REFERENCE_VGPUS: [(&str, &str); 6] = [
     ("0000:65:00.1", "nvidia-697"),
     ("0000:65:00.2", "nvidia-697"),
 ];
-/// Only an event or a command can then start a pass.
+/// This setting leaves only an event or a command to start a run.
 pub const NO_POLLING: &str = "[daemon]\npoll = \"1h\"\n";
-pub const PARAMETERS: &str = "/sys/module/nvidia/parameters";
+pub const DRIVER_PARAMETERS: &str = "/sys/module/nvidia/parameters";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mdev {
     pub uuid: String,
-    pub kind: String,
-    /// Tells a device that stayed from one that was made again under the same UUID.
+    pub vgpu_type: String,
+    /// The inode tells a device that stayed from one that was made again under the same UUID.
     pub inode: String,
 }
 
-/// By parent.
-pub type Mdevs = BTreeMap<String, Mdev>;
+/// The VM's mdevs, by the PCI addresses of their parents.
+pub type MdevsByParent = BTreeMap<String, Mdev>;
 
-pub fn kinds(mdevs: &Mdevs) -> Vec<(&str, &str)> {
+pub fn parents_and_types(mdevs: &MdevsByParent) -> Vec<(&str, &str)> {
     mdevs
         .iter()
-        .map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str()))
+        .map(|(parent, mdev)| (parent.as_str(), mdev.vgpu_type.as_str()))
         .collect()
 }
 
-/// All that should outlast a reboot.
-pub fn identities(mdevs: &Mdevs) -> Vec<(&str, &str, &str)> {
+/// Gives each mdev's parent, type and UUID, which is all that should outlast a reboot.
+pub fn identities(mdevs: &MdevsByParent) -> Vec<(&str, &str, &str)> {
     mdevs
         .iter()
-        .map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str(), mdev.uuid.as_str()))
+        .map(|(parent, mdev)| (parent.as_str(), mdev.vgpu_type.as_str(), mdev.uuid.as_str()))
         .collect()
 }
 
-/// The reference layout with other vGPUs on the time-sliced GPU.
-pub fn retyped() -> String {
+/// Gives the reference config with another type of vGPU on the time-sliced GPU.
+pub fn retyped_config() -> String {
     REFERENCE.replace("nvidia-697", "nvidia-696")
 }
 
-/// libvirt's XML for a guest with this vGPU.
-pub fn domain(name: &str, Mdev { uuid, .. }: &Mdev) -> String {
+/// Gives libvirt's XML for a guest with this vGPU.
+pub fn domain_xml(name: &str, Mdev { uuid, .. }: &Mdev) -> String {
     format!(
         "<domain type='qemu'><name>{name}</name><memory>65536</memory><os><type>hvm</type></os><devices>
            <hostdev mode='subsystem' type='mdev' model='vfio-pci'><source><address uuid='{uuid}'/></source>
@@ -71,7 +71,7 @@ pub fn gpu<'a>(report: &'a Value, address: &str) -> &'a Value {
         .unwrap()
 }
 
-/// The problem with this code, of the host or of any GPU.
+/// Finds the problem with this code, of the host or of any GPU, and panics if there is none.
 #[track_caller]
 pub fn problem<'a>(report: &'a Value, code: &str) -> &'a Value {
     let owners = report["gpus"]
@@ -82,21 +82,21 @@ pub fn problem<'a>(report: &'a Value, code: &str) -> &'a Value {
     let mut problems = owners
         .filter_map(|owner| owner["problems"].as_array())
         .flatten();
-    let Some(found) = problems.find(|problem| problem["code"] == code) else {
+    let Some(problem) = problems.find(|problem| problem["code"] == code) else {
         panic!("no {code}: {report:#}")
     };
-    found
+    problem
 }
 
-impl Machine {
-    /// A host with the reference layout, and its devices.
-    pub fn reference(settings: &str) -> (Self, Mdevs) {
+impl TestVm {
+    /// Boots a host, brings it to the reference layout, and gives it with its mdevs.
+    pub fn boot_reference(settings: &str) -> (Self, MdevsByParent) {
         let machine = Self::boot();
         machine.configure(&format!("{REFERENCE}{settings}"));
         machine.install();
         machine.wait_until_converged();
         let mdevs = machine.mdevs();
-        assert_eq!(kinds(&mdevs), REFERENCE_VGPUS);
+        assert_eq!(parents_and_types(&mdevs), REFERENCE_VGPUS);
         (machine, mdevs)
     }
 
@@ -105,7 +105,7 @@ impl Machine {
         self.wait_for("systemctl is-active vgpuctl");
     }
 
-    pub fn vgpuctl_as(&self, user: &str, arguments: &str) -> Ran {
+    pub fn vgpuctl_as(&self, user: &str, arguments: &str) -> ScriptOutput {
         self.run(&format!(
             "setpriv --reuid {user} --regid nogroup --clear-groups vgpuctl --json {arguments}"
         ))
@@ -131,22 +131,30 @@ impl Machine {
         self.run("vgpuctl status --json").exits(0).json()
     }
 
-    /// A property of the unit.
-    pub fn unit(&self, property: &str) -> String {
+    /// Reads a property of `vgpuctl.service`.
+    pub fn unit_property(&self, property: &str) -> String {
         self.sh(&format!(
             "systemctl show --value --property {property} vgpuctl"
         ))
     }
 
-    pub fn mdevs(&self) -> Mdevs {
+    pub fn mdevs(&self) -> MdevsByParent {
         let listing = self
             .sh("find /sys/bus/pci/devices/*/ -maxdepth 2 -name mdev_type -printf '%h/%l/%i\\n'");
         let parse = |line: &str| match line.split('/').collect::<Vec<_>>()[..] {
-            [.., parent, uuid, "..", "mdev_supported_types", kind, inode] => (
+            [
+                ..,
+                parent,
+                uuid,
+                "..",
+                "mdev_supported_types",
+                vgpu_type,
+                inode,
+            ] => (
                 parent.to_owned(),
                 Mdev {
                     uuid: uuid.into(),
-                    kind: kind.into(),
+                    vgpu_type: vgpu_type.into(),
                     inode: inode.into(),
                 },
             ),
@@ -157,7 +165,7 @@ impl Machine {
 
     /// Waits until these devices exist, and until vgpuctl has no more to do.
     #[track_caller]
-    pub fn wait_for_mdevs(&self, mdevs: &Mdevs) {
+    pub fn wait_for_mdevs(&self, mdevs: &MdevsByParent) {
         let links = mdevs
             .values()
             .map(|mdev| format!("test -e /sys/bus/mdev/devices/{}/mdev_type\n", mdev.uuid));
@@ -173,7 +181,8 @@ impl Machine {
         ));
     }
 
-    /// The module cannot go while vgpuctl has NVML open, which it does only briefly.
+    /// Retries until the module is unloaded. That fails while vgpuctl has NVML open, which is
+    /// brief.
     pub fn unload_driver(&self) {
         self.wait_for("rmmod nvidia");
     }
@@ -190,20 +199,21 @@ impl Machine {
         self.hold(&format!("/sys/bus/mdev/devices/{}", mdev.uuid), group, name)
     }
 
-    pub fn end(&self, pid: &str) {
+    pub fn stop_process(&self, pid: &str) {
         self.sh(&format!("kill {pid}"));
         self.wait_for(&format!("test ! -e /proc/{pid}"));
     }
 
-    /// Waits for an entry of the service's, in this boot, that has all these fields.
+    /// Waits until the service has logged, in this boot, a journal entry with all these fields.
     #[track_caller]
-    pub fn wait_for_entry(&self, fields: &str) {
+    pub fn wait_for_journal_entry(&self, fields: &str) {
         self.wait_for(&format!(
             "test -n \"$(journalctl -qb _SYSTEMD_UNIT=vgpuctl.service {fields})\""
         ));
     }
 
-    /// Any process passes through state D when it reads the disk, so only one that stays there fails this.
+    /// Fails if a process stays in state D. Any process passes through that state when it reads the
+    /// disk.
     #[track_caller]
     pub fn assert_nothing_is_stuck(&self) {
         self.wait_for("! pgrep --list-full --runstates D");

@@ -1,13 +1,13 @@
-//! Vendor VFIO and passthrough, under the unit's sandbox.
+//! Tests of vendor VFIO and passthrough, under the unit's sandbox.
 
 use crate::host::{MIG_GPU, NO_POLLING, REFERENCE, REFERENCE_VGPUS, SLICED_GPU};
-use crate::host::{domain, gpu, kinds, problem, retyped};
-use crate::machine::Machine;
+use crate::host::{domain_xml, gpu, parents_and_types, problem, retyped_config};
+use crate::machine::TestVm;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 
-/// vgpuctl reads them from libvirt's files, and the programs themselves are the check on that.
-fn assert_doctor_finds_the_real_versions(machine: &Machine) {
+/// vgpuctl reads the versions from libvirt's files. They must be those that the programs print.
+fn assert_doctor_finds_the_real_versions(machine: &TestVm) {
     let version_of = |program: &str| {
         machine.sh(&format!(
             "{program} --version | grep -oE '[0-9]+(\\.[0-9]+){{2}}' | sed -n 1p"
@@ -26,10 +26,10 @@ fn assert_doctor_finds_the_real_versions(machine: &Machine) {
 
 #[test]
 fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
-    let (machine, mdevs) = Machine::reference(NO_POLLING);
+    let (machine, mdevs) = TestVm::boot_reference(NO_POLLING);
     machine.write(
         "/etc/libvirt/qemu/desk-1.xml",
-        &domain("desk-1", &mdevs["0000:17:00.1"]),
+        &domain_xml("desk-1", &mdevs["0000:17:00.1"]),
     );
     let types = format!(
         "cat {DEVICES}/0000:{{17:00.{{1..4}},65:00.{{1,2}}}}/nvidia/current_vgpu_type | xargs"
@@ -38,9 +38,9 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     machine.unload_driver();
     machine.sh("modprobe nvidia vendor_vfio=1");
     machine.wait_for(&format!("{types} | grep -x '700 700 700 699 697 697'"));
-    machine.wait_for_entry(&format!("GPU={MIG_GPU} CODE=interface-changed"));
-    machine.wait_for_entry("VGPU=0000:17:00.1 GUEST=desk-1 CODE=interface-changed");
-    machine.wait_for_entry(&format!("GPU={SLICED_GPU} VGPU=0000:65:00.2"));
+    machine.wait_for_journal_entry(&format!("GPU={MIG_GPU} CODE=interface-changed"));
+    machine.wait_for_journal_entry("VGPU=0000:17:00.1 GUEST=desk-1 CODE=interface-changed");
+    machine.wait_for_journal_entry(&format!("GPU={SLICED_GPU} VGPU=0000:65:00.2"));
     machine.wait_until_converged();
     let status = machine.status();
     problem(&status, "interface-changed");
@@ -48,17 +48,17 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     assert_doctor_finds_the_real_versions(&machine);
 
     let holder = machine.hold(&format!("{DEVICES}/0000:65:00.2"), "keep-group", "render-1");
-    machine.configure(&retyped());
+    machine.configure(&retyped_config());
     machine
         .run("vgpuctl apply --json")
         .exits(3)
         .prints("render-1");
     assert_eq!(machine.sh(&types), "700 700 700 699 697 697");
-    machine.end(&holder);
-    machine.reload(&retyped());
+    machine.stop_process(&holder);
+    machine.reload(&retyped_config());
     assert_eq!(machine.sh(&types), "700 700 700 699 696 696");
 
-    // The way back gives the guests their UUIDs again.
+    // A return to mdevs gives the guests their UUIDs again.
     machine.reload(&format!("{REFERENCE}{NO_POLLING}"));
     machine.unload_driver();
     machine.sh("modprobe nvidia");
@@ -72,7 +72,7 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
 
 #[test]
 fn a_gpu_goes_to_vfio_pci_and_comes_back_once_its_guest_has_left() {
-    let (machine, before) = Machine::reference(NO_POLLING);
+    let (machine, before) = TestVm::boot_reference(NO_POLLING);
     let driver = || machine.sh(&format!("basename $(readlink {DEVICES}/{MIG_GPU}/driver)"));
     machine.run("test -e /sys/module/vfio_pci").exits(1);
 
@@ -88,9 +88,9 @@ fn a_gpu_goes_to_vfio_pci_and_comes_back_once_its_guest_has_left() {
         .prints("whole-1");
     assert_eq!(driver(), "vfio-pci");
 
-    machine.end(&holder);
+    machine.stop_process(&holder);
     machine.reload(REFERENCE);
     assert_eq!(driver(), "nvidia");
-    assert_eq!(kinds(&machine.mdevs()), REFERENCE_VGPUS);
+    assert_eq!(parents_and_types(&machine.mdevs()), REFERENCE_VGPUS);
     machine.assert_nothing_is_stuck();
 }

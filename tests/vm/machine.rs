@@ -12,19 +12,19 @@ use std::{fmt, thread};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// Only turns a hang into a failure. It is longer than the agent gives a script.
-const DEADLINE: Duration = Duration::from_secs(300);
+/// The timeout only turns a hang into a failure. It is longer than the VM's agent gives a script.
+const TIMEOUT: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
-pub struct Hardware {
-    /// One GPU on each.
+pub struct VmHardware {
+    /// The VM has one GPU on each of these PCI buses.
     pub buses: &'static [u8],
     pub vfs: u32,
 }
 
-/// A file that `prepare.sh` has made.
-pub fn rig(relative: &str) -> PathBuf {
+/// Gives the path of a file that `prepare.sh` makes. The first call runs that script.
+pub fn prepared_file(relative: &str) -> PathBuf {
     static IS_READY: OnceLock<bool> = OnceLock::new();
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("vm");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/prepare.sh");
@@ -50,11 +50,11 @@ pub static KVM_WORKS: LazyLock<bool> = LazyLock::new(|| {
         .args("-device intel-iommu,intremap=on -display none -serial stdio".split(' '));
     trial
         .args(["-append", "console=ttyS0 quiet panic=-1", "-kernel"])
-        .arg(rig("initramfs/vmlinuz"));
-    let ran = trial.stdin(Stdio::null()).output().unwrap();
-    let works = ran.status.success()
-        && String::from_utf8_lossy(&ran.stdout).contains("Unable to mount root");
-    // Past the test runner, which would keep it from being seen.
+        .arg(prepared_file("initramfs/vmlinuz"));
+    let output = trial.stdin(Stdio::null()).output().unwrap();
+    let works = output.status.success()
+        && String::from_utf8_lossy(&output.stdout).contains("Unable to mount root");
+    // The line goes straight to stderr, since the test runner would hide that of `eprintln!`.
     _ = writeln!(
         std::io::stderr(),
         "the guests run {}",
@@ -67,15 +67,15 @@ pub static KVM_WORKS: LazyLock<bool> = LazyLock::new(|| {
     works
 });
 
-/// One boot.
-struct Qemu {
+/// The QEMU process of one boot, and the channel to the agent that runs scripts in the VM.
+struct QemuProcess {
     process: Child,
-    /// What the agent sends, split at each NUL.
+    /// The agent's output arrives here, split at each NUL.
     fields: Receiver<String>,
 }
 
-impl Qemu {
-    fn start(dir: &Path, Hardware { buses, vfs }: Hardware) -> Self {
+impl QemuProcess {
+    fn start(dir: &Path, VmHardware { buses, vfs }: VmHardware) -> Self {
         let accelerator = if *KVM_WORKS { KVM } else { EMULATION };
         let mut options = format!(
             "-machine q35 {accelerator} -smp 1 -m 1024 -nodefaults -no-reboot -display none -nic none
@@ -89,7 +89,9 @@ impl Qemu {
         );
         // NVMe is QEMU 7's only device with SR-IOV. It lands on the bus after its expander's.
         for bus in buses {
-            let (expander, queues, interrupts) = (bus - 1, 2 * vfs, vfs);
+            let expander = bus - 1;
+            let queues = 2 * vfs;
+            let interrupts = vfs;
             options += &format!(
                 " -device pxb-pcie,id=expander{bus},bus_nr={expander},bus=pcie.0
                   -device pcie-root-port,id=port{bus},bus=expander{bus},chassis={bus}
@@ -100,26 +102,29 @@ impl Qemu {
                 interrupts + 1,
             );
         }
+        // Without random addresses, an emulator reuses what it has translated for each new process.
+        let kernel_arguments = "console=ttyS0 quiet intel_iommu=on mitigations=off norandmaps \
+                                no_timer_check panic=-1";
         // QEMU must not outlive a test run that is killed.
         let mut process = Command::new("setpriv")
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(options.split_whitespace())
-            // Without random addresses, an emulator reuses what it has translated for each new process.
-.args([ "-append", "console=ttyS0 quiet intel_iommu=on mitigations=off norandmaps no_timer_check panic=-1",
-            ])
+            .args(["-append", kernel_arguments])
             .current_dir(dir)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(File::create(dir.join("qemu-errors")).unwrap())
             .spawn()
             .unwrap();
-        let (output, (sender, fields)) = (
-            BufReader::new(process.stdout.take().unwrap()),
-            mpsc::channel(),
-        );
+        let output = BufReader::new(process.stdout.take().unwrap());
+        let (sender, fields) = mpsc::channel();
         thread::spawn(move || {
-            let mut fields = output.split(0).map_while(Result::ok);
-            fields.try_for_each(|field| sender.send(String::from_utf8_lossy(&field).into_owned()))
+            for field in output.split(0).map_while(Result::ok) {
+                let text = String::from_utf8_lossy(&field).into_owned();
+                if sender.send(text).is_err() {
+                    break;
+                }
+            }
         });
         Self { process, fields }
     }
@@ -132,10 +137,10 @@ impl Qemu {
             .ok()
     }
 
-    fn ask(&self, script: &str) -> Option<Ran> {
+    fn run(&self, script: &str) -> Option<ScriptOutput> {
         self.send(script)?;
-        let next = || self.fields.recv_timeout(DEADLINE).ok();
-        Some(Ran {
+        let next = || self.fields.recv_timeout(TIMEOUT).ok();
+        Some(ScriptOutput {
             script: script.to_owned(),
             status: next()?.parse().ok()?,
             stdout: next()?,
@@ -144,26 +149,26 @@ impl Qemu {
     }
 }
 
-impl Drop for Qemu {
+impl Drop for QemuProcess {
     fn drop(&mut self) {
         _ = self.process.kill();
         _ = self.process.wait();
     }
 }
 
-pub struct Machine {
-    qemu: Qemu,
+pub struct TestVm {
+    qemu: QemuProcess,
     dir: TempDir,
-    hardware: Hardware,
-    /// Each script is printed with the time since then.
+    hardware: VmHardware,
+    /// If this is set, each script is printed with the time that has passed since.
     logged_since: Option<Instant>,
 }
 
-impl Machine {
-    /// The simulator's reference host.
+impl TestVm {
+    /// Boots a VM with the GPUs of the simulator's reference host.
     pub fn boot() -> Self {
         Self::boot_on(
-            Hardware {
+            VmHardware {
                 buses: &[0x17, 0x65],
                 vfs: 20,
             },
@@ -171,21 +176,21 @@ impl Machine {
         )
     }
 
-    /// A fresh disk, with the driver loaded and without vgpuctl.
-    pub fn boot_on(hardware: Hardware, logged_since: Option<Instant>) -> Self {
-        let dir = TempDir::new_in(rig("machines")).unwrap();
+    /// Boots a VM from a fresh disk, with the driver loaded and without vgpuctl.
+    pub fn boot_on(hardware: VmHardware, logged_since: Option<Instant>) -> Self {
+        let dir = TempDir::new_in(prepared_file("machines")).unwrap();
         let mut copy = Command::new("cp");
         copy.args(["--sparse=always", "--reflink=auto"])
-            .arg(rig("debian/disk.img"))
+            .arg(prepared_file("debian/disk.img"))
             .arg(dir.path());
         assert!(copy.status().unwrap().success());
         // Short names keep the checkout's path, with its spaces and commas, out of QEMU's options.
-        for target in ["initramfs/vmlinuz", "initramfs/initramfs", "share"].map(rig) {
+        for target in ["initramfs/vmlinuz", "initramfs/initramfs", "share"].map(prepared_file) {
             std::os::unix::fs::symlink(&target, dir.path().join(target.file_name().unwrap()))
                 .unwrap();
         }
         let machine = Self {
-            qemu: Qemu::start(dir.path(), hardware),
+            qemu: QemuProcess::start(dir.path(), hardware),
             dir,
             hardware,
             logged_since,
@@ -194,24 +199,25 @@ impl Machine {
         machine
     }
 
-    /// QEMU is started anew, which is several times quicker than a reset under emulation.
+    /// Powers off and starts QEMU anew, which is several times quicker than a reset under
+    /// emulation.
     pub fn reboot(&mut self) {
         self.check_kernel_log();
         self.qemu.send("systemctl poweroff").unwrap();
         loop {
-            match self.qemu.fields.recv_timeout(DEADLINE) {
+            match self.qemu.fields.recv_timeout(TIMEOUT) {
                 Ok(_) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => panic!("the guest did not power off"),
             }
         }
         self.qemu.process.wait().unwrap();
-        self.qemu = Qemu::start(self.dir.path(), self.hardware);
+        self.qemu = QemuProcess::start(self.dir.path(), self.hardware);
         self.finish_boot();
     }
 
     fn finish_boot(&self) {
-        // With cloud-init, the agent is late and so is the rest. Each gets its own deadline.
+        // cloud-init delays both the agent and the rest of the boot, so each gets its own timeout.
         self.sh("true");
         self.run("systemctl is-system-running --wait").exits(0);
         self.sh("mkdir -p /share; mount -t 9p -o ro,trans=virtio,msize=512000 share /share");
@@ -219,8 +225,8 @@ impl Machine {
 
     /// Runs a bash script as root, under `-e` and `pipefail`.
     #[track_caller]
-    pub fn run(&self, script: &str) -> Ran {
-        let Some(ran) = self.qemu.ask(script) else {
+    pub fn run(&self, script: &str) -> ScriptOutput {
+        let Some(output) = self.qemu.run(script) else {
             panic!("the guest did not answer: {script}")
         };
         if let Some(start) = self.logged_since {
@@ -228,13 +234,13 @@ impl Machine {
             println!(
                 "[{:5.1}] exit {}: {first_line}",
                 start.elapsed().as_secs_f32(),
-                ran.status
+                output.status
             );
         }
-        ran
+        output
     }
 
-    /// What a script that must succeed prints, less the last newline.
+    /// Runs a script that must succeed, and gives its stdout without the last newline.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         self.run(script).exits(0).stdout
@@ -250,13 +256,13 @@ impl Machine {
     /// Waits until the script succeeds.
     #[track_caller]
     pub fn wait_for(&self, script: &str) {
-        let until = Instant::now() + DEADLINE;
+        let until = Instant::now() + TIMEOUT;
         loop {
-            let ran = self.run(script);
-            if ran.status == 0 {
+            let output = self.run(script);
+            if output.status == 0 {
                 return;
             }
-            assert!(Instant::now() < until, "waited in vain for:\n{ran}");
+            assert!(Instant::now() < until, "waited in vain for:\n{output}");
             thread::sleep(POLL_INTERVAL);
         }
     }
@@ -267,15 +273,15 @@ impl Machine {
     }
 }
 
-impl Drop for Machine {
+impl Drop for TestVm {
     fn drop(&mut self) {
-        let report = || {
+        let print_diagnostics = || {
             let script = "journalctl --no-pager --no-hostname -o short-monotonic | grep -v ' kernel: pci ' |
                           tail -n 300; systemctl --failed; ps -eo pid,stat,wchan:20,args | grep -v '\\[.*]$'";
             let journal = self
                 .qemu
-                .ask(script)
-                .map_or_else(|| "no answer".to_owned(), |ran| ran.stdout);
+                .run(script)
+                .map_or_else(|| "no answer".to_owned(), |output| output.stdout);
             let file = |name| fs::read_to_string(self.dir.path().join(name)).unwrap_or_default();
             eprintln!(
                 "-- journal\n{journal}\n-- console\n{}{}",
@@ -284,22 +290,22 @@ impl Drop for Machine {
             );
         };
         if thread::panicking() {
-            report();
+            print_diagnostics();
         } else {
             self.check_kernel_log();
         }
     }
 }
 
-/// A script that has ended.
-pub struct Ran {
+/// The exit status and output of a script that ran in the VM.
+pub struct ScriptOutput {
     script: String,
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl fmt::Display for Ran {
+impl fmt::Display for ScriptOutput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             script,
@@ -314,14 +320,14 @@ impl fmt::Display for Ran {
     }
 }
 
-impl Ran {
+impl ScriptOutput {
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
         assert_eq!(self.status, status, "{self}");
         self
     }
 
-    /// Finds the text on stdout.
+    /// Asserts that stdout contains the text.
     #[track_caller]
     pub fn prints(self, text: &str) -> Self {
         assert!(self.stdout.contains(text), "stdout lacks:\n{text}\n{self}");

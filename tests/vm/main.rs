@@ -1,5 +1,6 @@
-//! Runs the packaged vgpuctl on a real kernel, under real systemd and udev, in QEMU.
-//! `docs/testing.md` says what in there is a stand-in.
+//! These tests run the packaged vgpuctl on a real kernel, under real systemd and udev, in QEMU.
+//! `machine` boots the VM and runs scripts in it, and `host` adds the helpers for vgpuctl and its
+//! devices. `docs/testing.md` says which parts of the VM are stand-ins.
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 

@@ -1,7 +1,7 @@
-//! The package that stands in for mdevctl, under libvirt and udev.
+//! A test of the package that replaces mdevctl, under libvirt and udev.
 
 use crate::host::SLICED_GPU;
-use crate::machine::Machine;
+use crate::machine::TestVm;
 
 const UUID: &str = "5c1d9f04-6b7a-4e83-9d25-0a3f8e61c7b2";
 const PARENT: &str = "0000:65:00.1";
@@ -9,9 +9,9 @@ const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
 
 #[test]
 fn libvirt_and_udev_work_through_the_stand_in_for_mdevctl() {
-    let machine = Machine::boot();
+    let machine = TestVm::boot();
     machine.install();
-    check_the_switch(&machine);
+    check_package_replaces_mdevctl(&machine);
     machine.sh(&format!("{SRIOV_MANAGE} -e {SLICED_GPU}"));
     machine.wait_for(&format!("mdevctl types -p {PARENT} | grep nvidia-697"));
     check_libvirt(&machine);
@@ -22,7 +22,7 @@ fn libvirt_and_udev_work_through_the_stand_in_for_mdevctl() {
     machine.sh(&format!("test -s /etc/mdevctl.d/{PARENT}/{UUID}"));
 }
 
-fn check_the_switch(machine: &Machine) {
+fn check_package_replaces_mdevctl(machine: &TestVm) {
     machine.sh(&format!(
         "mdevctl define -u {UUID} -p {PARENT} -t nvidia-697"
     ));
@@ -55,7 +55,7 @@ fn check_the_switch(machine: &Machine) {
         .prints("--addattr");
 }
 
-fn check_libvirt(machine: &Machine) {
+fn check_libvirt(machine: &TestVm) {
     let parent = format!("pci_{PARENT}").replace([':', '.'], "_");
     let name = format!("mdev_{UUID}_{PARENT}").replace(['-', ':', '.'], "_");
     let xml = |uuid: &str| {
@@ -88,7 +88,7 @@ fn check_libvirt(machine: &Machine) {
     ));
     wait_until("Active: +yes");
 
-    // libvirt has the VFIO group open all through this.
+    // libvirt has the VFIO group open while it destroys the device.
     machine.sh(&format!("virsh nodedev-destroy {name}"));
     assert!(machine.mdevs().is_empty());
     wait_until("Active: +no");
@@ -106,11 +106,11 @@ fn check_libvirt(machine: &Machine) {
     assert!(created.contains(&name), "{created}");
     machine.sh(&format!("virsh nodedev-destroy {name}"));
     assert!(machine.mdevs().is_empty());
-    // Emulated, it would take seconds over each VF that comes or goes from here on.
+    // Under emulation, libvirtd would take seconds over each VF that comes or goes from here on.
     machine.sh("systemctl stop 'libvirtd*'");
 }
 
-fn check_udev(machine: &Machine) {
+fn check_udev(machine: &TestVm) {
     machine.sh(&format!("{SRIOV_MANAGE} -d {SLICED_GPU}"));
     machine.sh(&format!(
         "mdevctl define -u {UUID} -p {PARENT} -t nvidia-697 --auto"
@@ -125,11 +125,9 @@ fn check_udev(machine: &Machine) {
     );
 }
 
-fn check_holders(machine: &Machine) {
-    let (mdevs, stop) = (
-        machine.mdevs(),
-        format!("mdevctl stop --force -u {UUID} 2>&1"),
-    );
+fn check_holders(machine: &TestVm) {
+    let mdevs = machine.mdevs();
+    let stop = format!("mdevctl stop --force -u {UUID} 2>&1");
     for group in ["keep-group", "close-group"] {
         let holder = machine.hold_mdev(&mdevs[PARENT], group, "render-1");
         machine
@@ -138,20 +136,20 @@ fn check_holders(machine: &Machine) {
             .prints("is in use")
             .prints("guest render-1");
         assert_eq!(machine.mdevs(), mdevs);
-        machine.end(&holder);
+        machine.stop_process(&holder);
     }
 
     // A guest opens the group before the device. Only a caller's open group is taken for a guard.
     let group =
         format!("/dev/vfio/$(basename \"$(readlink /sys/bus/mdev/devices/{UUID}/iommu_group)\")");
-    let starting = machine.sh(&format!(
+    let starting_guest = machine.sh(&format!(
         "exec 4<{group}; sleep infinity >/dev/null 2>&1 & echo $!"
     ));
     machine
         .run(&stop)
         .exits(1)
-        .prints(&format!("pid {starting}"));
-    machine.end(&starting);
+        .prints(&format!("pid {starting_guest}"));
+    machine.stop_process(&starting_guest);
     machine.sh(&stop);
     assert!(machine.mdevs().is_empty());
     machine.assert_nothing_is_stuck();

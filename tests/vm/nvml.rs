@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use crate::host::{MIG_GPU, NO_POLLING, PARAMETERS, REFERENCE, SLICED_GPU, gpu, kinds, problem};
-use crate::machine::Machine;
+use crate::host::{
+    DRIVER_PARAMETERS, MIG_GPU, NO_POLLING, REFERENCE, SLICED_GPU, gpu, parents_and_types, problem,
+};
+use crate::machine::TestVm;
 
 /// The source of all the code that uses NVML's C types and functions.
 pub const FFI: &str = concat!(
@@ -27,7 +29,7 @@ params = { frame_rate_limiter = 0, enable_uvm = 1 }"#;
 
 #[test]
 fn every_raw_call_is_made_and_none_is_made_wrongly() {
-    let machine = Machine::boot();
+    let machine = TestVm::boot();
     partition_under_the_compute_driver(&machine);
     mix_sizes(&machine);
     wait_for_other_clients(&machine);
@@ -52,7 +54,7 @@ fn every_raw_call_is_made_and_none_is_made_wrongly() {
 }
 
 /// Loads a new driver, which finds the GPUs empty, and applies this config at once.
-fn replace_driver(machine: &Machine, options: &str, config: &str) {
+fn replace_driver(machine: &TestVm, options: &str, config: &str) {
     machine.sh("systemctl stop vgpuctl");
     machine.unload_driver();
     machine.configure(config);
@@ -61,19 +63,19 @@ fn replace_driver(machine: &Machine, options: &str, config: &str) {
     ));
 }
 
-fn partition_under_the_compute_driver(machine: &Machine) {
+fn partition_under_the_compute_driver(machine: &TestVm) {
     machine.sh("rmmod nvidia; modprobe nvidia compute=1");
     machine.configure(&config(PARTIAL_MIG, "unmanaged = true"));
     machine.install();
     machine.sh("vgpuctl status --check");
     machine.sh(&format!(
-        "echo 1 >{PARAMETERS}/cuda_pid; vgpuctl top --json; echo 0 >{PARAMETERS}/cuda_pid"
+        "echo 1 >{DRIVER_PARAMETERS}/cuda_pid; vgpuctl top --json; echo 0 >{DRIVER_PARAMETERS}/cuda_pid"
     ));
     let types = machine.run("vgpuctl types").exits(0).prints("3g.40gb");
     assert!(!types.stdout.contains("A100D"), "{types}");
 }
 
-fn mix_sizes(machine: &Machine) {
+fn mix_sizes(machine: &TestVm) {
     replace_driver(machine, "", &config(PARTIAL_MIG, MIXED_SIZES));
     let status = machine.status();
     assert_eq!(gpu(&status, MIG_GPU)["model"], "NVIDIA A100 80GB PCIe");
@@ -88,7 +90,7 @@ fn mix_sizes(machine: &Machine) {
     assert_eq!(params, "enable_uvm=1, frame_rate_limiter=0");
 }
 
-fn wait_for_other_clients(machine: &Machine) {
+fn wait_for_other_clients(machine: &TestVm) {
     // A CUDA process pins its instance, whose id is its place among the halves.
     let status = machine.status();
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
@@ -97,16 +99,16 @@ fn wait_for_other_clients(machine: &Machine) {
         .find(|instance| instance["profile"] == "3g.40gb")
         .unwrap();
     let id = 1 + half["start"].as_u64().unwrap() / 4;
-    let job = machine.sh("sleep infinity & echo $!");
+    let cuda_pid = machine.sh("sleep infinity & echo $!");
     machine.sh(&format!(
-        "echo {id} >{PARAMETERS}/cuda_instance; echo {job} >{PARAMETERS}/cuda_pid"
+        "echo {id} >{DRIVER_PARAMETERS}/cuda_instance; echo {cuda_pid} >{DRIVER_PARAMETERS}/cuda_pid"
     ));
     machine.configure(&format!("{REFERENCE}{NO_POLLING}"));
     machine
         .run(&format!("vgpuctl apply --json --gpu {MIG_GPU}"))
         .exits(3)
-        .prints(&format!("(pid {job})"));
-    machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_pid"));
+        .prints(&format!("(pid {cuda_pid})"));
+    machine.sh(&format!("echo 0 >{DRIVER_PARAMETERS}/cuda_pid"));
 
     // Another NVML client keeps `sriov-manage` out. It is named, and stopped only once it is
     // listed.
@@ -130,7 +132,7 @@ fn wait_for_other_clients(machine: &Machine) {
 }
 
 /// MIG mode goes off on one GPU and on on the other, with the scheduler left to adapt.
-fn change_modes(machine: &Machine) {
+fn change_modes(machine: &TestVm) {
     machine.reload(&config(
         "equal_vgpus = 2\nscheduler = { policy = \"fixed-share\" }",
         WHOLE_MIG,
@@ -138,7 +140,7 @@ fn change_modes(machine: &Machine) {
     let types: Vec<String> = machine
         .mdevs()
         .into_values()
-        .map(|mdev| mdev.kind)
+        .map(|mdev| mdev.vgpu_type)
         .collect();
     assert_eq!(types, ["nvidia-697", "nvidia-697", "nvidia-703"]);
     assert_eq!(gpu(&machine.status(), MIG_GPU)["mig_instances"], json!([]));
@@ -146,7 +148,7 @@ fn change_modes(machine: &Machine) {
 
 /// The older driver has the first version of the placement list, places compute instances itself,
 /// and says which MIG instance a vGPU is on only once a guest has started.
-fn use_an_older_driver(machine: &Machine) {
+fn use_an_older_driver(machine: &TestVm) {
     replace_driver(
         machine,
         "branch=550",
@@ -167,11 +169,11 @@ fn use_an_older_driver(machine: &Machine) {
     ));
     let after = machine.mdevs();
     assert_eq!(after["0000:17:00.1"], before["0000:17:00.1"]);
-    assert_eq!(kinds(&after)[1].1, "nvidia-1054");
+    assert_eq!(parents_and_types(&after)[1].1, "nvidia-1054");
 }
 
-/// The MIG instance's guest is still running.
-fn read_loads(machine: &Machine) {
+/// Reads the load of both GPUs. The MIG instance's guest from the last step is still running.
+fn read_loads(machine: &TestVm) {
     machine.hold_mdev(&machine.mdevs()["0000:65:00.1"], "keep-group", "render-2");
     let top = machine.run("vgpuctl top --json").exits(0).json();
     let readings = |address| {

@@ -1,11 +1,11 @@
-//! The .deb and its unit.
+//! A test of the .deb and its unit.
 
 use crate::host::{MIG_GPU, SLICED_GPU, gpu};
-use crate::machine::Machine;
+use crate::machine::TestVm;
 
 #[test]
 fn restarting_upgrading_and_removing_the_package_change_no_device() {
-    let (machine, mdevs) = Machine::reference("");
+    let (machine, mdevs) = TestVm::boot_reference("");
     check_what_is_installed(&machine);
     check_status_without_root(&machine);
     let holder = machine.hold_mdev(&mdevs["0000:17:00.1"], "keep-group", "render-1");
@@ -14,7 +14,7 @@ fn restarting_upgrading_and_removing_the_package_change_no_device() {
         "systemctl restart vgpuctl",
         "dpkg --install /share/upgrade.deb",
     ] {
-        let earlier = machine.unit("InvocationID");
+        let earlier = machine.unit_property("InvocationID");
         machine.sh(script);
         machine.wait_for(&format!(
             "systemctl show --value --property InvocationID vgpuctl | grep -v {earlier}
@@ -29,20 +29,20 @@ fn restarting_upgrading_and_removing_the_package_change_no_device() {
 
     for script in ["dpkg --remove vgpuctl", "dpkg --purge vgpuctl"] {
         machine.sh(script);
-        assert_eq!(machine.unit("ActiveState"), "inactive");
+        assert_eq!(machine.unit_property("ActiveState"), "inactive");
         machine.wait_for("! pgrep --list-full --full '^(/usr/bin/)?vgpuctl'");
         assert_eq!(machine.mdevs(), mdevs, "after {script}");
     }
-    machine.end(&holder);
+    machine.stop_process(&holder);
 }
 
-fn check_what_is_installed(machine: &Machine) {
-    assert_eq!(machine.unit("UnitFileState"), "enabled");
+fn check_what_is_installed(machine: &TestVm) {
+    assert_eq!(machine.unit_property("UnitFileState"), "enabled");
     assert_eq!(
         machine.sh("systemd-analyze verify vgpuctl.service 2>&1"),
         ""
     );
-    // In tenths.
+    // The threshold is in tenths, so the exposure may be at most 4.0.
     machine.sh("systemd-analyze security --threshold=40 vgpuctl.service");
 
     machine.run("man vgpuctl").exits(0).prints("apply");
@@ -57,7 +57,7 @@ fn check_what_is_installed(machine: &Machine) {
     machine.sh("test -s /usr/share/fish/vendor_completions.d/vgpuctl.fish");
 }
 
-fn check_status_without_root(machine: &Machine) {
+fn check_status_without_root(machine: &TestVm) {
     let as_nobody = |arguments: &str| {
         machine.run(&format!(
             "setpriv --reuid nobody --regid nogroup --clear-groups vgpuctl {arguments}"

@@ -1,7 +1,7 @@
-//! A pool on a real kernel, with real users on the socket, real libvirt, and the kernel's own log.
+//! Tests of a pool on a real kernel, with real users, real libvirt, and the kernel's own log.
 
-use crate::host::{Mdev, NO_POLLING, PARAMETERS, identities, problem};
-use crate::machine::Machine;
+use crate::host::{DRIVER_PARAMETERS, Mdev, NO_POLLING, identities, problem};
+use crate::machine::TestVm;
 
 const POOL: &str = "[[pools]]
 name = 'lab'
@@ -10,7 +10,7 @@ groups = ['ml']
 grace = 1
 stop = ['/usr/share/vgpuctl/detach-guests']
 ";
-/// It stands in for a reset, which loses the MIG instances as an unbind does.
+/// This script stands in for a GPU reset, which loses the MIG instances as an unbind does.
 const NVIDIA_SMI: &str = r#"#!/bin/sh -e
 test ! -e "/sys/bus/pci/devices/$3/virtfn0"
 echo "$3" >/sys/bus/pci/drivers/nvidia/unbind
@@ -20,7 +20,7 @@ echo "$@" >>/run/resets
 
 #[test]
 fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same_uuids() {
-    let mut machine = Machine::boot();
+    let mut machine = TestVm::boot();
     machine.sh("groupadd ml; useradd --groups ml alice; useradd --groups ml bob");
     machine.configure(&format!("{NO_POLLING}settle = '2s'\n{POOL}"));
     machine.install();
@@ -44,7 +44,7 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
     let mdevs = machine.mdevs();
     let [held, other]: [&Mdev; 2] = Vec::from_iter(mdevs.values()).try_into().unwrap();
 
-    // The second is found only by opening the VFIO group.
+    // vgpuctl finds a holder that has closed the VFIO group only by opening that group.
     for group in ["keep-group", "close-group"] {
         let holder = machine.hold_mdev(held, group, "render-1");
         for verb in ["reset render", "remove render --force"] {
@@ -58,46 +58,47 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
         }
         assert_eq!(machine.mdevs(), mdevs);
         machine.assert_nothing_is_stuck();
-        machine.end(&holder);
+        machine.stop_process(&holder);
     }
     machine
         .vgpuctl_as("alice", "partition reset render")
         .exits(0)
         .prints("PS_ACTIVE");
-    let anew = machine.mdevs();
-    assert_eq!(identities(&anew), identities(&mdevs));
+    let recreated = machine.mdevs();
+    assert_eq!(identities(&recreated), identities(&mdevs));
     assert!(
-        anew.values()
+        recreated
+            .values()
             .zip(mdevs.values())
             .all(|(new, old)| new.inode != old.inode)
     );
 
-    let has_healed = |resets: u32| {
+    let wait_until_repaired = |resets: u32| {
         machine.wait_for(&format!(
             "vgpuctl partition status render >/run/status; grep 'render  active  (' /run/status; grep 'resets: {resets} of' /run/status"
         ));
         assert_eq!(identities(&machine.mdevs()), identities(&mdevs));
     };
     machine.remove_by_hand(other);
-    has_healed(1);
+    wait_until_repaired(1);
 
     // The GPU is reset once its guest has gone, and no sooner. Neither event comes from udev.
     machine.write("/usr/bin/nvidia-smi", NVIDIA_SMI);
     machine.sh("chmod +x /usr/bin/nvidia-smi");
     let holder = machine.hold_mdev(held, "keep-group", "render-1");
     machine.sh(&format!(
-        "echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{PARAMETERS}/xid"
+        "echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{DRIVER_PARAMETERS}/xid"
     ));
-    machine.wait_for_entry("CODE=gpu-failed GPU=0000:17:00.0");
+    machine.wait_for_journal_entry("CODE=gpu-failed GPU=0000:17:00.0");
     machine
         .run("vgpuctl status --check")
         .exits(1)
         .prints("Xid 119");
     machine.sh("test ! -e /run/resets");
-    machine.end(&holder);
+    machine.stop_process(&holder);
     machine.wait_for("test -e /run/resets");
     machine.wait_for_mdevs(&mdevs);
-    has_healed(1);
+    wait_until_repaired(1);
     assert_eq!(machine.sh("cat /run/resets"), "-r -i 0000:17:00.0");
 
     machine.reboot();
@@ -106,7 +107,7 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
 
 #[test]
 fn a_hold_ends_when_the_packaged_stop_action_has_detached_its_device() {
-    let machine = Machine::boot();
+    let machine = TestVm::boot();
     machine.configure(&format!("{NO_POLLING}{POOL}"));
     machine.install();
     machine.wait_for("vgpuctl pool devices | grep A100D");
@@ -126,7 +127,7 @@ fn a_hold_ends_when_the_packaged_stop_action_has_detached_its_device() {
     );
     assert!(!machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
 
-    // As under vendor VFIO.
+    // The stop action also detaches a VF, which is how a guest names a vGPU under vendor VFIO.
     let address = "<address domain='0' bus='0x65' slot='0' function='2'/>";
     machine.write(
         "/root/vf.xml",

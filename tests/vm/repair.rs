@@ -1,11 +1,11 @@
-//! What the daemon does unasked, and how to keep it from that.
+//! Tests of the repairs that the daemon makes by itself, and of pausing them.
 
 use crate::host::{MIG_GPU, NO_POLLING, gpu, problem};
-use crate::machine::Machine;
+use crate::machine::TestVm;
 
 #[test]
 fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_command() {
-    let (mut machine, mdevs) = Machine::reference(NO_POLLING);
+    let (mut machine, mdevs) = TestVm::boot_reference(NO_POLLING);
 
     let removed = &mdevs["0000:17:00.2"];
     machine.remove_by_hand(removed);
@@ -16,14 +16,14 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
         .filter(|parent| after[*parent] != mdevs[*parent])
         .collect();
     assert_eq!(remade, ["0000:17:00.2"]);
-    machine.wait_for_entry(&format!("GPU={MIG_GPU} VGPU={}", removed.uuid));
+    machine.wait_for_journal_entry(&format!("GPU={MIG_GPU} VGPU={}", removed.uuid));
 
     machine.unload_driver();
     assert!(machine.mdevs().is_empty());
     machine.wait_for("systemctl show --property StatusText vgpuctl | grep '2 failed'");
     machine.sh("modprobe nvidia");
     machine.wait_for_mdevs(&mdevs);
-    assert_eq!(machine.unit("NRestarts"), "0");
+    assert_eq!(machine.unit_property("NRestarts"), "0");
 
     // The boot goes on without the driver. The two units would fail with no mdev bus to list.
     machine.sh(
@@ -34,7 +34,7 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
         "[daemon]\nboot_deadline = \"2s\"",
     );
     machine.reboot();
-    assert_eq!(machine.unit("ActiveState"), "active");
+    assert_eq!(machine.unit_property("ActiveState"), "active");
     assert!(machine.mdevs().is_empty());
     machine.sh("modprobe nvidia");
     machine.wait_for_mdevs(&mdevs);
@@ -42,12 +42,12 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
 
 #[test]
 fn a_pause_outlasts_a_driver_upgrade_and_a_restart_but_not_a_reboot() {
-    let (mut machine, mdevs) = Machine::reference(NO_POLLING);
+    let (mut machine, mdevs) = TestVm::boot_reference(NO_POLLING);
 
     machine.sh("vgpuctl pause");
     machine.unload_driver();
     machine.sh("modprobe nvidia; udevadm settle");
-    // Each of these returns only after a pass that would have repaired the GPUs.
+    // The apply and the restart each return only after a run that would have repaired the GPUs.
     problem(
         &machine.run("vgpuctl apply --json").exits(1).json(),
         "paused",
@@ -58,7 +58,7 @@ fn a_pause_outlasts_a_driver_upgrade_and_a_restart_but_not_a_reboot() {
         .run("vgpuctl status")
         .exits(0)
         .prints("vgpuctl resume");
-    assert_eq!(machine.unit("StatusText"), "paused");
+    assert_eq!(machine.unit_property("StatusText"), "paused");
     assert_eq!(
         machine.sh("cat /sys/bus/pci/drivers/nvidia/0*/sriov_numvfs"),
         "0\n0"

@@ -1,4 +1,4 @@
-//! Holds the simulator to the kernel: each row of a table must get the same answer from both.
+//! Compares the simulator with the kernel: each row of a table must get the same answer from both.
 //!
 //! Rows in the vendor's own files compare the simulator with the test module, which only shows that
 //! the two stand-ins agree. The PCI, SR-IOV, mdev and VFIO rows are answered by Linux itself.
@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::host::SLICED_GPU;
-use crate::machine::Machine;
+use crate::machine::TestVm;
 
 const TABLE: &str = include_str!("sysfs-table.txt");
 const UUID: &str = "0a1b2c3d-4e5f-4a6b-8c7d-9e0f1a2b3c4d";
@@ -41,7 +41,7 @@ fn expand(text: &str, offset: u32) -> String {
     })
 }
 
-/// Puts VF indexes for addresses, and a listing in order.
+/// Replaces each VF's address with its index, and sorts the lines of a listing.
 fn normalise(verb: &str, answer: &str, offset: u32) -> String {
     let name_vf =
         |text: String, index| text.replace(&vf_address(offset, index), &format!("{{vf{index}}}"));
@@ -53,22 +53,22 @@ fn normalise(verb: &str, answer: &str, offset: u32) -> String {
     lines.concat()
 }
 
-/// The bytes read, or the errno.
-fn on_kernel(machine: &Machine, verb: &str, path: &str, value: &str) -> String {
+/// Runs a row on the kernel, and gives the bytes read or the errno.
+fn on_kernel(machine: &TestVm, verb: &str, path: &str, value: &str) -> String {
     // The dot keeps the last newline, which is part of the answer.
-    let ran = machine.run(&format!("raw-file {verb} '{path}' '{value}'; echo ."));
-    ran.exits(0).stdout.strip_suffix('.').unwrap().to_owned()
+    let output = machine.run(&format!("raw-file {verb} '{path}' '{value}'; echo ."));
+    output.exits(0).stdout.strip_suffix('.').unwrap().to_owned()
 }
 
 fn vgpuctl(simulator: &TempDir, arguments: &[&str]) -> Value {
     let mut command = Command::new(env!("CARGO_BIN_EXE_vgpuctl"));
-    let ran = command
+    let output = command
         .args(["--json", "--sim"])
         .arg(simulator.path())
         .args(arguments)
         .output()
         .unwrap();
-    serde_json::from_slice(&ran.stdout).unwrap()
+    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 fn on_simulator(simulator: &TempDir, verb: &str, path: &str, value: &str) -> String {
@@ -90,18 +90,21 @@ fn on_simulator(simulator: &TempDir, verb: &str, path: &str, value: &str) -> Str
 
 #[test]
 fn the_simulator_gives_the_kernel_s_bytes_and_errnos() {
-    let machine = Machine::boot();
+    let machine = TestVm::boot();
     let config =
         format!("[[vgpu_definitions]]\npci_address = \"{SLICED_GPU}\"\nvirtual_functions = []\n");
     let mut simulator = TempDir::new().unwrap();
-    let (mut compared, mut differences) = (0, Vec::new());
+    let mut compared = 0;
+    let mut differences = Vec::new();
 
     for row in TABLE
         .lines()
         .filter(|row| !row.is_empty() && !row.starts_with('#'))
     {
         let mut words = row.split_whitespace();
-        let [verb, path, value] = [(); 3].map(|()| words.next().unwrap_or_default());
+        let verb = words.next().unwrap_or_default();
+        let path = words.next().unwrap_or_default();
+        let value = words.next().unwrap_or_default();
         match verb {
             "driver" => {
                 machine.sh(&format!(
