@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from scratch import PACKAGES, REPOSITORY, Host, package, run
+from scratch import PACKAGES, REPOSITORY, ScratchHost, package, run
 
 # Empty packages, in a repository beside vgpuctl's, stand in for what builds the driver.
 MAKE_REPOSITORY = f"""
@@ -43,7 +43,7 @@ def template(tmp_path_factory):
         *[galaxy, "collection", "install", "--offline", package("vgpuctl-host-*.tar.gz")],
         env={"ANSIBLE_HOME": directory, "LC_ALL": "C.UTF-8", "PATH": os.environ["PATH"]},
     )
-    host = Host(directory, directory / "collections")
+    host = ScratchHost(directory, directory / "collections")
     host.root.mkdir()
     tarball = REPOSITORY / "target/ansible/debian.tar"
     run("tar", "-xf", tarball, "-C", host.root, "--no-same-owner", "--exclude=./dev/*")
@@ -68,7 +68,7 @@ def template(tmp_path_factory):
 
 @pytest.fixture
 def bare(template, tmp_path):
-    """A host with neither vgpuctl nor the IOMMU."""
+    """Gives a host with neither vgpuctl nor the IOMMU."""
     host = template.copy(tmp_path)
     yield host
     shutil.rmtree(host.root)
@@ -76,7 +76,7 @@ def bare(template, tmp_path):
 
 @pytest.fixture
 def host(bare):
-    """A host with vgpuctl, and no config."""
+    """Gives a host with vgpuctl, and no config."""
     bare.sh("dpkg --install /srv/packages/vgpuctl.deb")
     bare.take_calls()
     return bare
@@ -84,7 +84,7 @@ def host(bare):
 
 @pytest.fixture
 def rocky(bare):
-    """A bare host with dnf and grubby. One package provides what Debian's files do."""
+    """Gives a bare host with dnf and grubby. One package provides what Debian's files do."""
     bare.sh(
         "rm /usr/bin/apt-get /usr/sbin/update-grub /boot/grub/grub.cfg /etc/debian_version /etc/os-release"
     )
@@ -110,7 +110,7 @@ def rocky(bare):
 
 @pytest.fixture
 def web(tmp_path):
-    """A directory, and the URL that serves it."""
+    """Gives a directory, and the URL that serves it."""
     directory = tmp_path / "web"
     directory.mkdir()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=directory)

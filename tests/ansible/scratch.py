@@ -20,9 +20,9 @@ HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parent.parent
 PACKAGES = REPOSITORY / "target/packages"
 CONFIG = "/etc/vgpuctl/config.toml"
-# Only turns a hang into a failure.
+# The limit only turns a hang into a failure.
 DEADLINE = 600
-# What Ansible and the package managers keep for themselves, even in check mode.
+# Ansible and the package managers write to these paths for themselves, even in check mode.
 NOISE = re.compile(r"/(dev|tmp|root|var/(log|cache/(apt|dnf)|lib/(dnf|rpm))|usr/share)(/|$)|.*/__pycache__")
 
 
@@ -46,7 +46,7 @@ def package(pattern):
 
 
 def playbook(hosts, name, variables, *options):
-    """Runs one of the collection's, or a file beside this one, on these hosts by name."""
+    """Runs one of the collection's playbooks, or a file beside this one, on these hosts by name."""
     first = next(iter(hosts.values()))
     connection = {"ansible_connection": "scratch", "ansible_user": "root"}
     reached = {name: {**connection, "ansible_host": str(host.root)} for name, host in hosts.items()}
@@ -75,7 +75,7 @@ def playbook(hosts, name, variables, *options):
 
 
 @dataclass
-class Play:
+class PlaybookResult:
     output: str
     changed: int
     failed: int
@@ -94,7 +94,7 @@ class Play:
         return self
 
 
-class Host:
+class ScratchHost:
     def __init__(self, directory, collections):
         self.directory = directory
         self.root = directory / "root"
@@ -102,7 +102,7 @@ class Host:
 
     def copy(self, directory):
         run("cp", "-a", "--reflink=auto", self.root, directory)
-        return Host(directory, self.collections)
+        return ScratchHost(directory, self.collections)
 
     def path(self, inside):
         return self.root / inside.lstrip("/")
@@ -134,7 +134,7 @@ class Host:
         return {vgpu["parent"]: vgpu["type"] for gpu in gpus for vgpu in gpu["vgpus"]}
 
     def state(self):
-        """Every file by its time, but the simulator's own by its log: it counts even a look."""
+        """Gives each file's time. The simulator's file changes even on a read, so its log stands in."""
         found = {}
         for parent, directories, names in os.walk(self.root):
             inside = parent.removeprefix(str(self.root))
@@ -151,7 +151,7 @@ class Host:
             r"^gpu01 +: ok=\d+ +changed=(\d+) +unreachable=0 +failed=(\d+)", ran.stdout, re.MULTILINE
         )
         assert recap, ran.stdout
-        return Play(ran.stdout, int(recap[1]), int(recap[2]))
+        return PlaybookResult(ran.stdout, int(recap[1]), int(recap[2]))
 
     def play_changing_nothing(self, name, variables, *options):
         before = self.state()

@@ -102,7 +102,7 @@ def test_a_bad_config_never_replaces_a_good_one(host):
     null = [{"pci_address": "0000:17:00.0", "mig_devices": None}]
     host.play_changing_nothing("vgpu.yml", wanting(null)).fails("vgpu_definitions[0].mig_devices has no")
 
-    # Now vgpuctl cannot tell that it is bad.
+    # Now vgpuctl cannot tell that the config is bad.
     host.sh("vgpuctl sim fault no-nvml")
     host.play_changing_nothing("vgpu.yml", wanting(retyped("nvidia-1"))).fails("nvml-unavailable")
 

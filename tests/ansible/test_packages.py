@@ -10,7 +10,7 @@ from scratch import REPOSITORY, package, run
 from test_layout import REFERENCE_VGPUS, lay_out
 
 CHECK_SYMBOLS = REPOSITORY / "packaging/check-symbols.sh"
-# Where Debian and RHEL keep a thing in different places.
+# Debian and RHEL keep these files in different places.
 AS_IN_RPM = [
     (r"^/lib/", "/usr/lib/"),
     (r"/zsh/vendor-completions/", "/zsh/site-functions/"),

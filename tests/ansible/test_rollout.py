@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from scratch import CONFIG, DEADLINE, HERE, Host, playbook, run
+from scratch import CONFIG, DEADLINE, HERE, ScratchHost, playbook, run
 
 ROLLOUT = "vgpuctl.host.rollout"
 HALVES = {"vgpu_definitions": [{"match": {"model": "*"}, "equal_vgpus": 2}]}
@@ -15,14 +15,15 @@ HALVES = {"vgpu_definitions": [{"match": {"model": "*"}, "equal_vgpus": 2}]}
 
 @pytest.fixture
 def fleet(host, tmp_path):
-    """Makes so many hosts, by name. They share /usr, by hard links."""
+    """Gives a function that makes a number of hosts, by name. They share /usr, by hard links."""
 
     def copy(name):
-        own = Host(tmp_path / name, host.collections)
-        own.root.mkdir(parents=True)
-        run("cp", "-al", host.path("/usr"), own.root)
-        run("cp", "-a", *[path for path in host.root.iterdir() if path.name not in ("usr", "srv")], own.root)
-        return own
+        new_host = ScratchHost(tmp_path / name, host.collections)
+        new_host.root.mkdir(parents=True)
+        run("cp", "-al", host.path("/usr"), new_host.root)
+        unshared = [path for path in host.root.iterdir() if path.name not in ("usr", "srv")]
+        run("cp", "-a", *unshared, new_host.root)
+        return new_host
 
     yield lambda count: {f"gpu{number:02}": copy(f"gpu{number:02}") for number in range(1, count + 1)}
     for directory in tmp_path.glob("gpu*"):
@@ -48,7 +49,7 @@ def daemons(hosts):
 
 
 def roll_out(hosts, variables, *options):
-    """The exit status, each host's result in order, and all that was printed."""
+    """Gives the exit status, each host's result in order, and all that was printed."""
     ran = playbook(hosts, ROLLOUT, variables, *options)
     results = dict(re.findall(r"msg: '?(gpu\d+): ([a-z-]+)", ran.stdout))
     assert sorted(results) == list(hosts), ran.stdout

@@ -8,14 +8,16 @@ from unittest import mock
 DEVICES = "/sys/bus/pci/devices"
 
 
-class NoDevice(Exception):
+class NoDeviceError(Exception):
     def get_error_code(self):
         return "no-node-device"
 
 
 def install():
     """Nova imports libvirt's bindings, which are not on PyPI as a wheel."""
-    sys.modules["libvirt"] = mock.MagicMock(libvirtError=NoDevice, VIR_ERR_NO_NODE_DEVICE="no-node-device")
+    sys.modules["libvirt"] = mock.MagicMock(
+        libvirtError=NoDeviceError, VIR_ERR_NO_NODE_DEVICE="no-node-device"
+    )
 
 
 def underscored(text):
@@ -29,12 +31,12 @@ def is_uuid(text):
         return False
 
 
-class Sysfs:
+class SimulatedSysfs:
     def __init__(self, vgpuctl):
         self.command = [*vgpuctl, "sim", "read"]
 
     def read(self, path):
-        """The lines of a file, a directory or a link; none if it is absent."""
+        """Gives the lines of a file, a directory or a link, or no lines if it is absent."""
         done = subprocess.run(
             [*self.command, f"{DEVICES}/{path}"], capture_output=True, text=True, check=False
         )
@@ -56,8 +58,8 @@ class NodeDevice:
         return self.xml
 
 
-class Connection:
-    """Has no call that makes a device, so a Nova that tries to fails."""
+class LibvirtConnection:
+    """This connection has no call that makes a device, so a Nova that tries to make one fails."""
 
     def __init__(self, sysfs, type_ids):
         self.by_capability = {"mdev_types": {}, "mdev": {}}
@@ -95,4 +97,4 @@ class Connection:
         for devices in self.by_capability.values():
             if name in devices:
                 return devices[name]
-        raise NoDevice(name)
+        raise NoDeviceError(name)

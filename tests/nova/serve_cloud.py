@@ -25,13 +25,13 @@ CA = str(DIR / "ca.pem")
 PASSWORD = "0123 s3cret: #$x"
 
 
-class Quiet(WSGIRequestHandler):
+class QuietRequestHandler(WSGIRequestHandler):
     def log_message(self, *_):
         pass
 
 
 def listen(authority):
-    server = make_server("127.0.0.1", 0, None, handler_class=Quiet)
+    server = make_server("127.0.0.1", 0, None, handler_class=QuietRequestHandler)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     server.socket = tls.wrap_socket(server.socket, server_side=True)
@@ -106,7 +106,8 @@ def populate(keystone, placement):
     def create(path, kind, **fields):
         return call("POST", path, {kind: fields}).json()[kind]
 
-    headers, admin = {}, {"name": "admin", "domain": {"id": "default"}}
+    headers = {}
+    admin = {"name": "admin", "domain": {"id": "default"}}
     identity = {"methods": ["password"], "password": {"user": {**admin, "password": PASSWORD}}}
     reply = call("POST", "auth/tokens", {"auth": {"identity": identity, "scope": {"project": admin}}})
     headers["X-Auth-Token"], token = reply.headers["X-Subject-Token"], reply.json()["token"]

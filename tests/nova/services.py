@@ -1,4 +1,4 @@
-"""What Nova's services do with our config. This calls private methods, which is why the releases are pinned."""
+"""Does with our config what Nova's services do. It calls private methods, so the releases are pinned."""
 
 import importlib.metadata
 import subprocess
@@ -36,7 +36,7 @@ def placement(question):
 
 def start_driver(sysfs):
     driver = libvirt_driver.LibvirtDriver(None)
-    connection = libvirt_stand_in.Connection(sysfs, CONF.devices.enabled_mdev_types)
+    connection = libvirt_stand_in.LibvirtConnection(sysfs, CONF.devices.enabled_mdev_types)
     driver._host.get_connection = lambda: connection
     driver._host.has_min_version = lambda *_, **__: True
     driver._host.list_guests = lambda **_: []
@@ -52,7 +52,8 @@ def track_pci(sysfs, tree, node):
 
     with mock.patch("nova.pci.utils.is_physical_function", is_gpu):
         allowed = whitelist.Whitelist(CONF.pci.device_spec)
-    devices, tags = [], {}
+    devices = []
+    tags = {}
     for address, entries in functions.items():
         is_vf = "physfn" in entries
         device = {
@@ -71,14 +72,16 @@ def track_pci(sysfs, tree, node):
 
 
 def compute(question):
-    """What nova-compute does at its start, and then for a guest on each provider."""
-    node, sysfs = question["node"], libvirt_stand_in.Sysfs(question["vgpuctl"])
+    """Does what nova-compute does at its start, and then for a guest on each provider."""
+    node = question["node"]
+    sysfs = libvirt_stand_in.SimulatedSysfs(question["vgpuctl"])
     root = str(uuid.uuid5(uuid.NAMESPACE_DNS, node))
     driver = start_driver(sysfs)
     if RELEASE >= 32:
         pci_request.get_alias_from_config()
     if "placement" in question:
-        client, admin = report.SchedulerReportClient(placement(question)), context.get_admin_context()
+        client = report.SchedulerReportClient(placement(question))
+        admin = context.get_admin_context()
         tree = client.get_provider_tree_and_ensure_root(admin, root, name=node)
     else:
         tree = provider_tree.ProviderTree()
@@ -136,12 +139,13 @@ def flavors_from_commands(script):
 
 
 def schedule(question):
-    """What nova-api and nova-scheduler do with each flavor. Gives the children of the node that it may get."""
+    """Acts as nova-api and nova-scheduler, and gives the node's children that each flavor may get."""
     yaml.SafeLoader.add_constructor("!unsafe", lambda loader, node: loader.construct_scalar(node))
     flavors = list(flavors_from_commands(question["commands"]))
     assert flavors == yaml.safe_load(question["ansible"])["vgpu_flavors"]
     validators.load_validators()
-    service, headers = placement(question), {"OpenStack-API-Version": "placement 1.36"}
+    service = placement(question)
+    headers = {"OpenStack-API-Version": "placement 1.36"}
     names = {p["uuid"]: p["name"] for p in service.get("/resource_providers").json()["resource_providers"]}
     candidates = {}
     for given in flavors:

@@ -18,7 +18,7 @@ class Vgpuctl:
         return self.program is not None
 
     def run(self, *arguments: str) -> dict[str, Any]:
-        """The verb's report, whatever its exit status: the problems in it say more."""
+        """Gives the verb's report, whatever its exit status: the problems in it say more."""
         if not self.is_installed:
             self.module.fail_json(msg="vgpuctl is not installed on this host")
         status, stdout, stderr = self.module.run_command([self.program, "--json", *arguments])
@@ -30,7 +30,7 @@ class Vgpuctl:
         return report
 
     def require(self, *arguments: str) -> dict[str, Any]:
-        """The report of a verb that has to succeed."""
+        """Gives the report of a verb that has to succeed."""
         report = self.run(*arguments)
         errors = [problem for problem in report["problems"] if problem["kind"] != "warning"]
         if errors:
@@ -38,7 +38,7 @@ class Vgpuctl:
         return report
 
     def field(self, verb: str, name: str) -> Any:
-        """A part of what a verb sees. A sick host is still described."""
+        """Gives one field of a verb's report, even if the report has problems."""
         report = self.run(verb)
         if name not in report:
             self.module.fail_json(msg=describe(report["problems"]), problems=report["problems"])

@@ -17,7 +17,7 @@ def read(path: Path) -> str | None:
 
 
 def replace(module: AnsibleModule, path: Path, text: str) -> None:
-    """A reader, or a crash, finds the old text or the new one."""
+    """Replaces the file atomically: a reader, or a crash, finds the old text or the new one."""
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
     module.add_cleanup_file(name)

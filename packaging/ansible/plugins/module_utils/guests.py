@@ -10,18 +10,18 @@ from ansible.module_utils.basic import AnsibleModule
 
 from .cli import Vgpuctl
 
-# A VFIO device, a virtual machine, and CUDA.
-TELLTALES = ("/dev/vfio/", "anon_inode:[vfio-device]", "anon_inode:kvm-vm", "/dev/nvidia-uvm")
+# A process with one of these open uses a VFIO device, a virtual machine, or CUDA.
+GPU_USER_FILES = ("/dev/vfio/", "anon_inode:[vfio-device]", "anon_inode:kvm-vm", "/dev/nvidia-uvm")
 
 
-def is_user(process: Path) -> bool:
+def may_use_gpu(process: Path) -> bool:
     # NVIDIA's own daemons keep its files open.
     with contextlib.suppress(OSError):
         if (process / "comm").read_bytes().startswith(b"nvidia-"):
             return False
     for descriptor in process.glob("fd/*"):
         with contextlib.suppress(OSError):
-            if os.readlink(descriptor).startswith(TELLTALES):
+            if os.readlink(descriptor).startswith(GPU_USER_FILES):
                 return True
     return False
 
@@ -33,7 +33,7 @@ def in_use(vgpuctl: Vgpuctl) -> list[str]:
             if device and device["use"] in ("held", "unknown"):
                 guests = ", ".join(guest["name"] for guest in device["guests"])
                 found.append(f"{device.get('parent', gpu['pci_address'])} ({guests or 'a process'})")
-    return found or [f"process {path.name}" for path in Path("/proc").glob("[0-9]*") if is_user(path)]
+    return found or [f"process {path.name}" for path in Path("/proc").glob("[0-9]*") if may_use_gpu(path)]
 
 
 def require_none(module: AnsibleModule, what: str) -> None:

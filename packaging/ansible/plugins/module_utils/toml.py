@@ -14,7 +14,8 @@ class NotTomlError(Exception):
 
 def dumps(document: dict[str, Any]) -> str:
     """Keys are sorted, so that the order of variables does not count as a change."""
-    loose, sections = "", ""
+    loose = ""
+    sections = ""
     for name, value in _sorted(document):
         if isinstance(value, dict):
             sections += f"\n[{_key(name)}]\n{_body(value, name)}"

@@ -82,7 +82,7 @@ def unpack(module: AnsibleModule, archive: Path, directory: Path) -> Path:
             with bundle.open(names[0]) as source, installer.open("wb") as target:
                 shutil.copyfileobj(source, target)
     except zipfile.BadZipFile as error:
-        # Or a later download would be skipped as up to date.
+        # The archive must go, or a later download would be skipped as up to date.
         archive.unlink()
         module.fail_json(msg=f"{archive.name} is not a whole zip archive: {error}")
     installer.chmod(0o700)

@@ -42,7 +42,7 @@ reboot_required:
   type: bool
 """
 
-# Sorted last, since cloud images replace the command line in a file of their own.
+# The name sorts last, since cloud images replace the command line in a file of their own.
 DROP_IN = Path("/etc/default/grub.d/zz-iommu.cfg")
 GRUB_MENU = Path("/boot/grub/grub.cfg")
 PRINT_DEFAULTS = """
@@ -51,7 +51,7 @@ printf '%s %s' "$GRUB_CMDLINE_LINUX" "$GRUB_CMDLINE_LINUX_DEFAULT"
 """
 
 
-class Arguments:
+class KernelArguments:
     def __init__(self, is_intel: bool, passthrough: bool) -> None:
         self.wanted = ["intel_iommu=on"] if is_intel else []
         self.unwanted = ["intel_iommu=off" if is_intel else "amd_iommu=off", "iommu=off"]
@@ -76,7 +76,7 @@ def output(module: AnsibleModule, *command: str) -> str:
     return str(module.run_command(list(command), check_rc=True, expand_user_and_vars=False)[1])
 
 
-def with_grubby(module: AnsibleModule, grubby: str, arguments: Arguments) -> list[dict[str, str]]:
+def with_grubby(module: AnsibleModule, grubby: str, arguments: KernelArguments) -> list[dict[str, str]]:
     def stale_entries() -> list[str]:
         entries = re.findall(r'^args="(.*)"$', output(module, grubby, "--info=ALL"), re.MULTILINE)
         if not entries:
@@ -99,7 +99,7 @@ def with_grubby(module: AnsibleModule, grubby: str, arguments: Arguments) -> lis
     return [{"prepared": f"grubby --update-kernel=ALL {' '.join(options)}"}]
 
 
-def drop_in(arguments: Arguments) -> str:
+def drop_in(arguments: KernelArguments) -> str:
     words = "|".join(arguments.wanted + arguments.unwanted)
     return f"""\
 # Written by Ansible's vgpuctl.host.iommu.
@@ -111,7 +111,9 @@ GRUB_CMDLINE_LINUX_DEFAULT="$(without_iommu "$GRUB_CMDLINE_LINUX_DEFAULT")"
 """
 
 
-def with_update_grub(module: AnsibleModule, update_grub: str, arguments: Arguments) -> list[dict[str, str]]:
+def with_update_grub(
+    module: AnsibleModule, update_grub: str, arguments: KernelArguments
+) -> list[dict[str, str]]:
     def menu_is_right() -> bool:
         first = re.search(r"^\s*linux\s.*", files.read(GRUB_MENU) or "", re.MULTILINE)
         return first is not None and arguments.are_in(first[0])
@@ -140,14 +142,15 @@ def main() -> None:
         supports_check_mode=True,
     )
     is_intel = b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
-    arguments = Arguments(is_intel, module.params["passthrough"])
+    arguments = KernelArguments(is_intel, module.params["passthrough"])
     reboot_required = not arguments.are_in(files.read(Path("/proc/cmdline")) or "")
     if reboot_required and not module.params["may_reboot"]:
         module.fail_json(msg="The IOMMU needs a reboot; set iommu_do_reboot to true to allow it.")
     if reboot_required:
         guests.require_none(module, "The IOMMU")
 
-    grubby, update_grub = module.get_bin_path("grubby"), module.get_bin_path("update-grub")
+    grubby = module.get_bin_path("grubby")
+    update_grub = module.get_bin_path("update-grub")
     diffs = []
     if grubby:
         diffs = with_grubby(module, grubby, arguments)

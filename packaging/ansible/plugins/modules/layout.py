@@ -82,7 +82,7 @@ def step_line(pci_address: str, action: str, **details: object) -> str:
     return " ".join([f"{pci_address}:", action, *words])
 
 
-class Layout:
+class LayoutRun:
     def __init__(self, module: AnsibleModule, text: str) -> None:
         self.module = module
         self.vgpuctl = Vgpuctl(module)
@@ -99,7 +99,7 @@ class Layout:
             "problems": [],
         }
 
-    def rehearse(self, *arguments: str) -> dict[str, Any]:
+    def run_on_new_config(self, *arguments: str) -> dict[str, Any]:
         """Runs a verb on the new config. `--config -` would leave config.d out of it."""
         stage = Path(self.module.tmpdir, "vgpuctl")
         stage.mkdir()
@@ -109,8 +109,8 @@ class Layout:
         renamed: dict[str, Any] = json.loads(report.replace(json.dumps(str(stage))[1:-1], str(CONFIG.parent)))
         return renamed
 
-    def objections(self, plan: dict[str, Any], owners: list[str]) -> list[dict[str, Any]]:
-        """What keeps the new config from being written."""
+    def blocking_problems(self, plan: dict[str, Any], owners: list[str]) -> list[dict[str, Any]]:
+        """Lists the problems that keep the new config from being written."""
         selected = [gpu for gpu in plan.get("gpus", []) if gpu["definition"]]
         of_config = problems_of({**plan, "gpus": selected})
         found = of_kind(problems_of(plan), "invalid")
@@ -136,20 +136,22 @@ class Layout:
             self.result["diff"].append(files.diff(CONFIG, self.before, self.text))
 
     def converge(self) -> None:
-        module, vgpuctl = self.module, self.vgpuctl
+        module = self.module
+        vgpuctl = self.vgpuctl
         if module.check_mode and not vgpuctl.is_installed:
             module.warn("vgpuctl is not installed yet, so the config is not checked and there is no plan")
             self.note_config()
             return
 
         is_offline = module.check_mode and module.params["offline"]
-        plan = self.rehearse("validate", "--offline") if is_offline else self.rehearse("plan")
+        check = ["validate", "--offline"] if is_offline else ["plan"]
+        plan = self.run_on_new_config(*check)
         owners = [] if is_offline else vgpuctl.field("adopt", "owners")
-        objections = self.objections(plan, owners)
+        blocking = self.blocking_problems(plan, owners)
         if not is_offline and vgpuctl.field("status", "paused"):
             module.fail_json(msg=f"vgpuctl is paused, so {CONFIG} is left as it was; run `vgpuctl resume`.")
-        if objections:
-            self.result["problems"] = objections
+        if blocking:
+            self.result["problems"] = blocking
             self.finish(f"{CONFIG} is left as it was.\n", must_fail=True)
 
         self.note_config()
@@ -159,13 +161,14 @@ class Layout:
             self.note({**plan, "changed": plan.get("changed", False) or bool(owners), "owners": owners})
 
     def apply(self, plan: dict[str, Any], owners: list[str]) -> None:
-        module, vgpuctl = self.module, self.vgpuctl
+        module = self.module
+        vgpuctl = self.vgpuctl
         if self.is_new:
             if self.before is not None and not self.before.startswith(HEADER):
                 self.result["backup_file"] = module.backup_local(str(CONFIG))
             files.replace(module, CONFIG, self.text)
 
-        # With no `--config`, `adopt` and `apply` have a running daemon reload and do the work.
+        # Without `--config`, `adopt` and `apply` have a running daemon reload and do the work.
         if owners:
             self.adopt(plan)
             return
@@ -238,7 +241,7 @@ def main() -> None:
         text = HEADER + toml.dumps({**settings, "vgpu_definitions": module.params["definitions"]})
     except toml.NotTomlError as error:
         module.fail_json(msg=str(error))
-    layout = Layout(module, text)
+    layout = LayoutRun(module, text)
     layout.converge()
     layout.finish()
 
