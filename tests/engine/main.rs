@@ -37,7 +37,6 @@ mod stored_formats;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::model::{GpuState, PciAddress, Problem};
 
-pub use random_layouts as wishes;
 pub use rig::Rig;
 
 /// The reference config defines two A100s, the first with MIG and the second time-sliced.

@@ -1,4 +1,8 @@
 //! Turns the layouts of GPUs into the resource providers that Nova is to see.
+//!
+//! Nova sees the last applied layout, less the GPUs of pools and less what is withheld: the
+//! functions that are cordoned, and those of a failed GPU that the agent's `reconcile/withdrawal.rs`
+//! picks.
 
 use std::collections::BTreeSet;
 
@@ -122,13 +126,13 @@ pub fn offers_with_all_problems(
 /// only the vGPUs of those layouts.
 pub fn recorded_offers(
     records: &[GpuRecord],
-    cordoned: &BTreeSet<PciAddress>,
+    withheld: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
     let unpooled = records.iter().filter(|record| !record.pooled);
     group_into_offers(
         unpooled.map(GpuToOffer::from_record).collect(),
-        cordoned,
+        withheld,
         settings,
     )
 }
@@ -282,18 +286,18 @@ impl<'a> GpuToOffer<'a> {
 
 fn group_into_offers(
     candidates: Vec<GpuToOffer<'_>>,
-    cordoned: &BTreeSet<PciAddress>,
+    withheld: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
     let mut offers = Vec::new();
     let mut problems = Vec::new();
     for mut candidate in candidates {
-        if cordoned.contains(&candidate.gpu) {
+        if withheld.contains(&candidate.gpu) {
             continue;
         }
         candidate
             .vgpus
-            .retain(|vgpu| !cordoned.contains(&vgpu.parent));
+            .retain(|vgpu| !withheld.contains(&vgpu.parent));
         let vf_interface = candidate
             .vgpus
             .iter()

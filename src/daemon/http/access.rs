@@ -1,4 +1,7 @@
 //! Finds out who is calling, and whether they may.
+//!
+//! `Service::authorize` decides by the caller's role. Who may use a pool is decided in the agent's
+//! `pool/access.rs`.
 
 use std::ffi::CString;
 use std::os::unix::fs::PermissionsExt;

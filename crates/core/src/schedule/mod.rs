@@ -2,6 +2,8 @@
 //!
 //! Requests go by priority, and then by arrival. The first that has to wait is the head. It gets a reservation for the
 //! earliest time at which holds have made room for it, and a later request starts only if it does not delay that.
+//!
+//! The agent's `pool/holds.rs` calls the scheduler, and carries out what it decides.
 
 mod evict;
 mod forecast;

@@ -5,7 +5,7 @@ use vgpuctl_core::model::PciAddress;
 
 use super::scenario::{ConfigEdit, DefinitionSetup};
 use crate::soak::events::MANAGED_GPUS;
-use crate::wishes::Wish;
+use crate::random_layouts::Wish;
 use crate::{Rig, asking_of};
 
 pub const SETTLE_SECONDS: u64 = 120;

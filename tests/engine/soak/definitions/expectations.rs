@@ -8,7 +8,7 @@ use vgpuctl_sim::{FaultEffect, SimState};
 
 use super::DefinitionHarness;
 use crate::soak::events::MANAGED_GPUS;
-use crate::wishes::Wish;
+use crate::random_layouts::Wish;
 
 /// The reason for one of the daemon's runs.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use crate::soak::events::{
     random_boot_fault, random_crash, random_guest_action, random_host_fault, random_interruption,
     random_interruption_point, random_volume, random_xid,
 };
-use crate::wishes::DRIVERS;
+use crate::random_layouts::DRIVERS;
 
 /// The cards, the driver and the daemon's settings for one scenario about definitions.
 #[derive(Clone, Debug)]

@@ -19,7 +19,7 @@ use crate::soak::events::{
 };
 use crate::soak::runner::{ScenarioHarness, ScenarioTrace};
 use crate::soak::violation::CheckResult;
-use crate::wishes::DRIVERS;
+use crate::random_layouts::DRIVERS;
 
 /// This is the longest that the daemon backs off from a GPU, plus the time for a device to settle after that.
 pub const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
