@@ -150,9 +150,9 @@ mod tests {
     use super::*;
 
     /// Keeps each field's value as the journal's layer would send it.
-    struct FieldRecorder(Arc<Mutex<String>>);
+    struct LogFieldRecorder(Arc<Mutex<String>>);
 
-    impl tracing::field::Visit for FieldRecorder {
+    impl tracing::field::Visit for LogFieldRecorder {
         fn record_str(&mut self, field: &Field, value: &str) {
             self.record_debug(field, &format_args!("{value}"));
         }
@@ -165,7 +165,7 @@ mod tests {
         }
     }
 
-    impl<S: tracing::Subscriber> Layer<S> for FieldRecorder {
+    impl<S: tracing::Subscriber> Layer<S> for LogFieldRecorder {
         fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
             event.record(&mut Self(self.0.clone()));
         }
@@ -177,7 +177,7 @@ mod tests {
         let problem =
             Problem::blocked(ProblemCode::Busy, name, "wait").about(None, [name.to_owned()]);
         let sent = Arc::new(Mutex::new(String::new()));
-        let subscriber = tracing_subscriber::registry().with(FieldRecorder(sent.clone()));
+        let subscriber = tracing_subscriber::registry().with(LogFieldRecorder(sent.clone()));
         tracing::subscriber::with_default(subscriber, || log(None, &problem));
         assert_eq!(
             *sent.lock().unwrap(),

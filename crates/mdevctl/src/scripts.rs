@@ -256,7 +256,7 @@ impl<'a> ScriptRunner<'a> {
 
     fn negotiate(&self, device: &Mdev) -> Option<CalloutScript> {
         #[derive(Deserialize)]
-        struct CapabilitiesAnswer {
+        struct CalloutCapabilitiesReply {
             supports: CalloutCapabilities,
         }
         let input = &json!({"provides": CalloutCapabilities::all()}).to_string();
@@ -267,7 +267,7 @@ impl<'a> ScriptRunner<'a> {
             state: ActionOutcome::None,
             input,
         };
-        let (CapabilitiesAnswer { supports }, reply) = self
+        let (CalloutCapabilitiesReply { supports }, reply) = self
             .accepting_callouts(&call)
             .find_map(|reply| Some((reply.json().ok()?, reply)))?;
         reply.relay_stderr();

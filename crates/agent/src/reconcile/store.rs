@@ -26,11 +26,11 @@ struct VersionedDocument<T> {
 
 fn load<T: DeserializeOwned>(file: &StoredFile<'_>) -> io::Result<T> {
     #[derive(Deserialize)]
-    struct Header {
+    struct VersionHeader {
         version: u32,
     }
     let text = file.read()?.ok_or(io::ErrorKind::NotFound)?;
-    match serde_json::from_str::<Header>(&text)?.version {
+    match serde_json::from_str::<VersionHeader>(&text)?.version {
         VERSION => Ok(serde_json::from_str(&text)?),
         other => Err(io::Error::other(format!(
             "it has format version {other}, and this vgpuctl reads version {VERSION}"
