@@ -5,25 +5,26 @@ use std::path::Path;
 use std::time::Duration;
 
 use vgpuctl_agent::pool::{
-    DeviceSpec, Owner, PoolContext, PoolInventory, PoolState, User, requests,
+    AuthenticatedUser, DeviceRequirements, PoolHostContext, PoolInventory, PoolState,
+    ResourceOwner, requests,
 };
-use vgpuctl_agent::reconcile::{self, RunMode, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileMode, ReconcileRequest};
 use vgpuctl_core::capacity;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Claim, ClaimOrigin, Gpu, GpuRecord, GpuState, Guest, HostClaims, HostUsers, LiveMigInstance,
-    LiveVgpu, PciAddress, VfioNodes, WallTime,
+    Claim, ClaimOrigin, GpuRecord, GpuState, Guest, HostClaims, HostDeviceUsers, LiveMigInstance,
+    LiveVgpu, ObservedGpu, PciAddress, VfioNodes, WallTime,
 };
 use vgpuctl_core::plan::{self, PlanGoal, PlannerInput};
 use vgpuctl_core::schedule::schedule;
-use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost, SimState};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface, SimHost, SimState};
 
 /// A GPU that exists only as a value, with all that the planner needs to know of it.
 #[derive(Clone)]
 pub struct GpuInMemory {
-    gpu: Gpu,
+    gpu: ObservedGpu,
     record: GpuRecord,
-    usage: HostUsers,
+    usage: HostDeviceUsers,
 }
 
 pub struct TargetConfig(Config);
@@ -38,7 +39,12 @@ impl GpuInMemory {
     /// Reads the first GPU of a simulated host, whose config must have been applied.
     pub fn of_simulated(dir: &Path) -> Option<Self> {
         let host = SimHost::open(dir).ok()?.host();
-        let report = reconcile::run(&host, &Config::default(), &RunRequest::default(), &|_| {});
+        let report = reconcile::run(
+            &host,
+            &Config::default(),
+            &ReconcileRequest::default(),
+            &|_| {},
+        );
         let record = reconcile::load_records(&host)
             .ok()?
             .into_iter()
@@ -47,7 +53,7 @@ impl GpuInMemory {
         Some(Self {
             gpu: report.gpus.into_iter().next()?.observed.gpu?,
             record,
-            usage: HostUsers::default(),
+            usage: HostDeviceUsers::default(),
         })
     }
 
@@ -108,7 +114,7 @@ impl GpuInMemory {
             nodes: VfioNodes::default(),
             active: false,
         });
-        let gpu = Gpu {
+        let gpu = ObservedGpu {
             mig_mode: layout.mig_mode,
             mixed_size: layout.mixed_size,
             mig_instances: instances
@@ -128,7 +134,7 @@ impl GpuInMemory {
                 applied: layout,
                 ..self.record.clone()
             },
-            usage: HostUsers::default(),
+            usage: HostDeviceUsers::default(),
         })
     }
 }
@@ -142,7 +148,7 @@ pub struct HostInMemory {
 
 impl HostInMemory {
     pub fn new(dir: &Path, model: &str, gpus: u32, config: &str) -> Option<Self> {
-        let mut state = SimState::new(DriverInterface::Mdev, DriverBranch::R580);
+        let mut state = SimState::new(SimDriverInterface::Mdev, DriverBranch::R580);
         for bus in 1..=gpus {
             state.add_gpu(model, PciAddress::new(0, bus, 0, 0)?).ok()?;
         }
@@ -154,9 +160,9 @@ impl HostInMemory {
 
     /// Gives the hostdev XML of each vGPU, or `None` if any GPU has not converged.
     pub fn apply(&self) -> Option<Vec<String>> {
-        let request = RunRequest {
-            mode: RunMode::Apply,
-            ..RunRequest::default()
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
+            ..ReconcileRequest::default()
         };
         let report = reconcile::run(&self.sim.host(), &self.config, &request, &|_| {});
         let vgpus = report.gpus.iter().flat_map(|gpu_report| gpu_report.vgpus());
@@ -177,7 +183,7 @@ impl HostInMemory {
 
 /// A pool with every GPU of a simulated host.
 pub struct PoolInMemory {
-    context: PoolContext,
+    context: PoolHostContext,
     state: PoolState,
 }
 
@@ -188,14 +194,14 @@ impl PoolInMemory {
         let report = reconcile::run(
             &host,
             &config,
-            &RunRequest {
-                mode: RunMode::Apply,
-                ..RunRequest::default()
+            &ReconcileRequest {
+                mode: ReconcileMode::Apply,
+                ..ReconcileRequest::default()
             },
             &|_| {},
         );
         Some(Self {
-            context: PoolContext::new(&host, &config, report, &[]),
+            context: PoolHostContext::new(&host, &config, report, &[]),
             state: PoolState::default(),
         })
     }
@@ -207,7 +213,7 @@ impl PoolInMemory {
         priority: u32,
         duration: Duration,
     ) -> Option<u64> {
-        let owner = Owner::local(priority, "a user");
+        let owner = ResourceOwner::local(priority, "a user");
         let spec = requests::RequestSpec {
             type_name: Some(type_name.to_owned()),
             size: Some(size),
@@ -216,7 +222,7 @@ impl PoolInMemory {
             may_evict: Some(true),
             ..Default::default()
         };
-        let user = User {
+        let user = AuthenticatedUser {
             owner,
             is_administrator: true,
             accounts: Vec::new(),
@@ -255,10 +261,10 @@ impl PoolInMemory {
             for capacity in &mut capacities {
                 capacity.release(|holder| holder + trace[holder].1 <= now);
             }
-            let (demand, _) = inventory.demand(&DeviceSpec {
+            let (demand, _) = inventory.demand(&DeviceRequirements {
                 size: 1,
                 type_name: Some((*type_name).to_owned()),
-                ..DeviceSpec::default()
+                ..DeviceRequirements::default()
             });
             if let Some(placements) = capacity::place(&capacities, &demand, &|_| true) {
                 capacity::occupy(&mut capacities, Some(now), &placements);

@@ -2,14 +2,14 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileReport, ReconcileRequest};
 use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::owners;
 use vgpuctl_import::adopt::{AdoptNovaOptions, AdoptionPlan, hand_back};
 use vgpuctl_nova::classes_in_use;
 
 use super::VerbContext;
-use super::args::{AdoptOptions, GpuScope};
+use super::args::{AdoptOptions, GpuSelectionOptions};
 use super::change::{apply_here, apply_through_daemon, show_progress, sign_of};
 use super::output::{VerbOutput, escape_controls, table};
 
@@ -25,7 +25,7 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
         return undo(context);
     }
     let host = &context.host;
-    let (config, report) = context.look(&RunRequest::default());
+    let (config, report) = context.look(&ReconcileRequest::default());
     let settings = config.settings.nova.clone().unwrap_or_default();
     let nova = AdoptNovaOptions {
         files: options.nova_conf,
@@ -88,9 +88,15 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
         }
         (true, true) => {
             let apply = || {
-                apply_through_daemon(context, &GpuScope::default()).unwrap_or_else(|| {
-                    apply_here(context, &context.source.load(), GpuScope::default())
-                })
+                apply_through_daemon(context, &GpuSelectionOptions::default()).unwrap_or_else(
+                    || {
+                        apply_here(
+                            context,
+                            &context.source.load(),
+                            GpuSelectionOptions::default(),
+                        )
+                    },
+                )
             };
             problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
             if problems.iter().any(Problem::is_error) {
@@ -114,7 +120,7 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
     ))
 }
 
-fn describe(takeover: &AdoptionPlan, report: &RunReport, units: &[String]) -> String {
+fn describe(takeover: &AdoptionPlan, report: &ReconcileReport, units: &[String]) -> String {
     let mut steps = Vec::new();
     if takeover.enables_service {
         steps.push("Enable vgpuctl.service.".to_owned());
@@ -182,7 +188,7 @@ fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
         vec!["hand the host back".to_owned()],
     );
     // The daemon must let go of the config that it has read.
-    apply_through_daemon(context, &GpuScope::default());
+    apply_through_daemon(context, &GpuSelectionOptions::default());
     let files: Vec<String> = handed_back
         .files
         .iter()

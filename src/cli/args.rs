@@ -11,7 +11,7 @@ use super::claims::ClaimsVerb;
 use super::job::JobVerb;
 use super::pool::{PartitionVerb, PoolVerb, RequestVerb, ShareVerb, TemplateVerb};
 use super::sim::SimVerb;
-use super::state::StateVerb;
+use super::state::StateBackupVerb;
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
                            4 differences found (--check, nova check). With several, the lowest that is not 0.";
@@ -72,12 +72,12 @@ pub enum Verb {
         #[arg(long)]
         check: bool,
         #[command(flatten)]
-        scope: GpuScope,
+        scope: GpuSelectionOptions,
     },
     /// Bring the GPUs to what the config says
     Apply {
         #[command(flatten)]
-        scope: GpuScope,
+        scope: GpuSelectionOptions,
     },
     /// Tear an idle GPU down, VFs too, reset it if it has failed, and build the same layout again
     Reset {
@@ -140,7 +140,7 @@ pub enum Verb {
     /// List the resource providers that Nova will report
     Inventory {
         #[command(flatten)]
-        planned: Planned,
+        planned: PlannedFlag,
         #[command(flatten)]
         nova: NovaOptions,
     },
@@ -165,7 +165,7 @@ pub enum Verb {
     /// Back up what vgpuctl stores, or restore it
     State {
         #[command(subcommand)]
-        verb: StateVerb,
+        verb: StateBackupVerb,
     },
     /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
     Cordon {
@@ -243,15 +243,15 @@ pub enum ImportVerb {
         file: PathBuf,
     },
     /// A config file of nvidia-mig-parted, bare or in a ConfigMap or Helm values
-    MigParted(NamedConfig),
+    MigParted(ImportNamedConfigArgs),
     /// A config file of NVIDIA's vgpu-device-manager, bare or in a ConfigMap or Helm values
-    VgpuDeviceManager(NamedConfig),
+    VgpuDeviceManager(ImportNamedConfigArgs),
     /// The devices that exist, and the mdevctl definitions
     Host,
 }
 
 #[derive(Args)]
-pub struct NamedConfig {
+pub struct ImportNamedConfigArgs {
     /// `-` is standard input
     pub file: PathBuf,
     /// Which of its configs [default: the only one, or the one that nvidia-mig-manager applies]
@@ -280,7 +280,7 @@ pub enum NovaVerb {
     /// Print the part of nova.conf for this host's vGPUs
     Config {
         #[command(flatten)]
-        planned: Planned,
+        planned: PlannedFlag,
         /// Print what the API, scheduler and conductor hosts need instead
         #[arg(long)]
         controller: bool,
@@ -288,17 +288,17 @@ pub enum NovaVerb {
     /// Print a provider.yaml with traits for each vGPU's type, model and MIG profile
     ProviderConfig {
         #[command(flatten)]
-        planned: Planned,
+        planned: PlannedFlag,
     },
     /// Print a flavor for each type of vGPU
     Flavors {
         #[command(flatten)]
-        planned: Planned,
+        planned: PlannedFlag,
         #[arg(long, value_enum, default_value_t)]
         format: FlavorFormat,
     },
     /// Compare the host with nova.conf and, given credentials, with Placement; exit with 4 if they differ
-    Check(CheckOptions),
+    Check(NovaCheckOptions),
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -311,7 +311,7 @@ pub enum FlavorFormat {
 }
 
 #[derive(Args)]
-pub struct CheckOptions {
+pub struct NovaCheckOptions {
     /// Read this instead of the files that nova-compute reads; may be repeated
     #[arg(long, value_name = "FILE")]
     pub nova_conf: Vec<PathBuf>,
@@ -324,14 +324,14 @@ pub struct CheckOptions {
 }
 
 #[derive(Args)]
-pub struct Planned {
+pub struct PlannedFlag {
     /// For the layout that the config asks for, not for the vGPUs that exist
     #[arg(long)]
     pub planned: bool,
 }
 
 #[derive(Args, Default)]
-pub struct GpuScope {
+pub struct GpuSelectionOptions {
     /// Only this GPU; may be repeated
     #[arg(long = "gpu", value_name = "ADDRESS")]
     pub gpus: Vec<PciAddress>,

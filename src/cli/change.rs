@@ -2,7 +2,9 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{self, GpuReport, ProgressCallback, RunMode, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{
+    self, GpuReconcileReport, ProgressCallback, ReconcileMode, ReconcileReport, ReconcileRequest,
+};
 use vgpuctl_api::client;
 use vgpuctl_api::plan::{ApplyRequest, HostPlan};
 use vgpuctl_core::config::Config;
@@ -15,7 +17,7 @@ use vgpuctl_host::accounts::unknown_accounts;
 use vgpuctl_nova::{file_sync, unknown_type_warnings};
 
 use super::VerbContext;
-use super::args::GpuScope;
+use super::args::GpuSelectionOptions;
 use super::output::{
     BOLD, DIM, GREEN, RED, VerbOutput, YELLOW, exit_status, format_problem, gpu_heading, paint,
     print_note,
@@ -30,7 +32,7 @@ pub fn show_progress(event: ProgressEvent) {
 pub fn missing_gpu_or_config_notes(
     context: &VerbContext,
     config: &Config,
-    report: &RunReport,
+    report: &ReconcileReport,
 ) -> String {
     let mut text = String::new();
     if report.gpus.is_empty() && exit_status(&report.problems) == 0 {
@@ -52,7 +54,7 @@ pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
             .collect();
         (config, problems)
     } else {
-        let (config, mut report) = context.look_ahead(&RunRequest::default());
+        let (config, mut report) = context.look_ahead(&ReconcileRequest::default());
         if let Some(nova) = &config.settings.nova {
             report.problems.extend(unknown_type_warnings(&report, nova));
         }
@@ -135,7 +137,7 @@ pub fn step_lines(steps: &[Step], waiting: bool) -> String {
     steps.iter().map(line).collect()
 }
 
-fn plan_text(gpu: &GpuReport) -> String {
+fn plan_text(gpu: &GpuReconcileReport) -> String {
     let mut text = gpu_heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";
     if let Some(definition) = &gpu.definition {
         let shadows = if gpu.shadows.is_empty() {
@@ -161,9 +163,9 @@ fn plan_text(gpu: &GpuReport) -> String {
     text + &step_lines(&gpu.steps, false)
 }
 
-pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
-    let (config, mut report) = context.look_ahead(&RunRequest {
-        mode: RunMode::Observe,
+pub fn plan(context: &VerbContext, scope: GpuSelectionOptions, check: bool) -> VerbOutput {
+    let (config, mut report) = context.look_ahead(&ReconcileRequest {
+        mode: ReconcileMode::Observe,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
         repair_policy: None,
@@ -219,8 +221,8 @@ pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
         .with_exit_status(if has_differences { 4 } else { status })
 }
 
-pub fn run_output(report: &RunReport, note: String) -> VerbOutput {
-    let line = |gpu: &GpuReport| {
+pub fn run_output(report: &ReconcileReport, note: String) -> VerbOutput {
+    let line = |gpu: &GpuReconcileReport| {
         let done = if gpu.steps.is_empty() {
             "no change".to_owned()
         } else {
@@ -249,7 +251,10 @@ pub fn run_output(report: &RunReport, note: String) -> VerbOutput {
 }
 
 /// Has the daemon reload and apply. The result is `None` if no daemon is running.
-pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<RunReport> {
+pub fn apply_through_daemon(
+    context: &VerbContext,
+    scope: &GpuSelectionOptions,
+) -> Option<ReconcileReport> {
     let config_files = context.source_is_named.then(|| context.source.identity());
     let request = ApplyRequest {
         gpus: scope.gpus.clone(),
@@ -262,12 +267,16 @@ pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<R
     } else {
         &show_progress
     };
-    client::apply(&context.host.root, &request, relay).map(RunReport::from)
+    client::apply(&context.host.root, &request, relay).map(ReconcileReport::from)
 }
 
-pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> RunReport {
-    let request = RunRequest {
-        mode: RunMode::Apply,
+pub fn apply_here(
+    context: &VerbContext,
+    config: &Config,
+    scope: GpuSelectionOptions,
+) -> ReconcileReport {
+    let request = ReconcileRequest {
+        mode: ReconcileMode::Apply,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
         repair_policy: None,
@@ -277,7 +286,7 @@ pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> Ru
     })
 }
 
-pub fn apply(context: &VerbContext, scope: GpuScope) -> VerbOutput {
+pub fn apply(context: &VerbContext, scope: GpuSelectionOptions) -> VerbOutput {
     if let Some(mut report) = apply_through_daemon(context, &scope) {
         // The daemon's config may be elsewhere, so only its report can tell that there is none.
         let is_quiet = report.all_problems().next().is_none() && scope.gpus.is_empty();
@@ -307,8 +316,8 @@ fn run_here(
     context: &VerbContext,
     config: &Config,
     why: &'static str,
-    run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
-) -> RunReport {
+    run: impl FnOnce(ProgressCallback<'_>) -> ReconcileReport,
+) -> ReconcileReport {
     let report = history::record_run(
         &context.host.root,
         &ChangeCause::verb(why),
@@ -322,8 +331,8 @@ pub fn update_nova_files(
     context: &VerbContext,
     config: &Config,
     why: &'static str,
-    mut report: RunReport,
-) -> RunReport {
+    mut report: ReconcileReport,
+) -> ReconcileReport {
     // A daemon goes by the config that it has applied, which the files may no longer be.
     if config.settings.nova.is_some()
         && let Some(daemon_plan) = client::recheck(&context.host.root, &show_progress)
@@ -333,7 +342,7 @@ pub fn update_nova_files(
         };
         let new_problems: Vec<Problem> = daemon_plan.problems.into_iter().filter(is_new).collect();
         report.problems.extend(new_problems);
-        return RunReport {
+        return ReconcileReport {
             files: daemon_plan.files,
             ..report
         };
@@ -357,11 +366,11 @@ pub fn reset(
     is_done: bool,
 ) -> VerbOutput {
     let intent = if is_done {
-        RunMode::ConfirmReset
+        ReconcileMode::ConfirmReset
     } else {
-        RunMode::Reset
+        ReconcileMode::Reset
     };
-    let request = RunRequest {
+    let request = ReconcileRequest {
         mode: intent,
         gpus: vec![address],
         ignore_stopped,

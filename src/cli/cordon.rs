@@ -2,10 +2,10 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{RunReport, RunRequest, set_cordoned};
+use vgpuctl_agent::reconcile::{ReconcileReport, ReconcileRequest, set_cordoned};
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VgpuInterface};
-use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
+use vgpuctl_nova::{NovaConfSources, NovaLayoutChoice, NovaProviderVgpus};
 
 use super::VerbContext;
 use super::change::{show_progress, update_nova_files};
@@ -16,7 +16,7 @@ pub fn cordon(
     address: PciAddress,
     is_cordoning: bool,
 ) -> Result<VerbOutput, Problem> {
-    let (config, mut observation) = context.look(&RunRequest::default());
+    let (config, mut observation) = context.look(&ReconcileRequest::default());
     let mut gpus = observation
         .gpus
         .iter()
@@ -45,7 +45,7 @@ pub fn cordon(
         // The daemon's pools must respect the change from now on.
         vgpuctl_api::client::recheck(&context.host.root, &|_| {});
     }
-    let mut report = RunReport::default();
+    let mut report = ReconcileReport::default();
     report.observed.paused = observation.observed.paused;
     let mut report = update_nova_files(context, &config, why, report);
     if let Some(gpu) = gpu
@@ -71,7 +71,7 @@ pub fn cordon(
     for gpu_report in &mut observation.gpus {
         gpu_report.observed.withdrawn.clear();
     }
-    let mut offers = vgpuctl_nova::offers(&observation, LayoutSource::Applied, &settings).0;
+    let mut offers = vgpuctl_nova::offers(&observation, NovaLayoutChoice::Applied, &settings).0;
     offers.retain(|offer| {
         offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address)
     });
@@ -122,8 +122,8 @@ pub fn cordon(
 /// nothing to say.
 fn other_files_step(context: &VerbContext, settings: &NovaSettings) -> Option<String> {
     let host = &context.host;
-    let (_, report) = context.look(&RunRequest::default());
-    let offers = vgpuctl_nova::offers(&report, LayoutSource::Applied, settings).0;
+    let (_, report) = context.look(&ReconcileRequest::default());
+    let offers = vgpuctl_nova::offers(&report, NovaLayoutChoice::Applied, settings).0;
     let sources = NovaConfSources::of_host(host);
     let (_, problems) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, settings);
     let extra = problems
@@ -148,7 +148,7 @@ fn deployment_steps(settings: &NovaSettings, are_files_written: bool) -> Vec<Str
     steps
 }
 
-fn provider_deletion_step(offer: &OfferedVgpus, node: &str) -> String {
+fn provider_deletion_step(offer: &NovaProviderVgpus, node: &str) -> String {
     let name = offer.provider_name(node);
     let name = shlex::try_quote(&name).unwrap_or_default();
     format!(

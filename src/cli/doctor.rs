@@ -1,8 +1,8 @@
 //! The `doctor` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::RunRequest;
-use vgpuctl_doctor::{CheckResult, CheckStatus, run_checks};
+use vgpuctl_agent::reconcile::ReconcileRequest;
+use vgpuctl_doctor::{DoctorCheckResult, DoctorCheckStatus, run_checks};
 
 use super::VerbContext;
 use super::output::{
@@ -11,7 +11,7 @@ use super::output::{
 use super::pool::{PoolOverview, database_damage};
 
 pub fn doctor(context: &VerbContext) -> VerbOutput {
-    let (config, mut report) = context.look(&RunRequest::default());
+    let (config, mut report) = context.look(&ReconcileRequest::default());
     if report.gpus.is_empty() && exit_status(&report.problems) == 1 {
         return VerbOutput::new(json!({"checks": []}), String::new(), report.problems);
     }
@@ -20,12 +20,12 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
         .extend(database_damage(&context.host.root, &config));
     let pool_problems = PoolOverview::fetch(&context.host.root, &config).problems;
     let findings = run_checks(&context.host, &config, &report, &pool_problems);
-    let lines = |finding: &CheckResult| {
+    let lines = |finding: &DoctorCheckResult| {
         let (word, style) = match finding.result {
-            CheckStatus::Ok => ("ok", GREEN),
-            CheckStatus::Warning => ("warning", YELLOW),
-            CheckStatus::Failed => ("FAILED", RED),
-            CheckStatus::Skipped => ("skipped", DIM),
+            DoctorCheckStatus::Ok => ("ok", GREEN),
+            DoctorCheckStatus::Warning => ("warning", YELLOW),
+            DoctorCheckStatus::Failed => ("FAILED", RED),
+            DoctorCheckStatus::Skipped => ("skipped", DIM),
         };
         let next = finding.next_step.iter().map(|step| format!("next: {step}"));
         let details: Vec<String> = finding
@@ -44,7 +44,7 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
     };
     let has_failed = findings
         .iter()
-        .any(|finding| finding.result == CheckStatus::Failed);
+        .any(|finding| finding.result == DoctorCheckStatus::Failed);
     VerbOutput::success(
         json!({"checks": findings}),
         findings.iter().map(lines).collect(),

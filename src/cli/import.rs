@@ -1,19 +1,26 @@
 //! The `import` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{self, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileRequest};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Gpu, Problem};
-use vgpuctl_import::{NvidiaTool, from_ansible, from_host, from_nvidia_tool, import_yaml};
+use vgpuctl_core::model::{ObservedGpu, Problem};
+use vgpuctl_import::{NvidiaImportFormat, from_ansible, from_host, from_nvidia_tool, import_yaml};
 
 use super::VerbContext;
-use super::args::{ImportVerb, NamedConfig};
+use super::args::{ImportNamedConfigArgs, ImportVerb};
 use super::output::{VerbOutput, print_note};
 
 pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
-    let observe = || reconcile::run(host, &Config::default(), &RunRequest::default(), &|_| {});
-    let from_tool = |tool, NamedConfig { file, name }| {
+    let observe = || {
+        reconcile::run(
+            host,
+            &Config::default(),
+            &ReconcileRequest::default(),
+            &|_| {},
+        )
+    };
+    let from_tool = |tool, ImportNamedConfigArgs { file, name }| {
         let report = observe();
         // An observation that failed as a whole must not pass for a host without GPUs.
         if report.gpus.is_empty()
@@ -21,7 +28,7 @@ pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Pro
         {
             return Err(problem.clone());
         }
-        let gpus: Vec<Gpu> = report
+        let gpus: Vec<ObservedGpu> = report
             .gpus
             .into_iter()
             .filter_map(|gpu_report| gpu_report.observed.gpu)
@@ -32,8 +39,10 @@ pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Pro
     };
     let draft = match from {
         ImportVerb::Ansible { file } => import_yaml(&file, from_ansible)?,
-        ImportVerb::MigParted(config) => from_tool(NvidiaTool::MigParted, config)?,
-        ImportVerb::VgpuDeviceManager(config) => from_tool(NvidiaTool::VgpuDeviceManager, config)?,
+        ImportVerb::MigParted(config) => from_tool(NvidiaImportFormat::MigParted, config)?,
+        ImportVerb::VgpuDeviceManager(config) => {
+            from_tool(NvidiaImportFormat::VgpuDeviceManager, config)?
+        }
         ImportVerb::Host => {
             let report = observe();
             let mut draft = from_host(host, report.gpus.iter());

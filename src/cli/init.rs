@@ -1,7 +1,7 @@
 //! The `init` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{self, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemKind};
 
@@ -13,7 +13,7 @@ pub fn init(context: &VerbContext) -> Result<VerbOutput, Problem> {
     let report = reconcile::run(
         &context.host,
         &Config::default(),
-        &RunRequest::default(),
+        &ReconcileRequest::default(),
         &|_| {},
     );
     // A host that cannot be observed must not pass for one without GPUs.

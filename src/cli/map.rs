@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::model::{
-    DeviceUse, DeviceUseState, Gpu, HostProcess, ShareContainer, TypeCatalogue, comma_separated,
+    DeviceUse, DeviceUseState, HostProcess, ObservedGpu, ShareContainer, TypeCatalogue,
+    comma_separated,
 };
 
 use super::output::{DIM, GREEN, YELLOW, escape_controls, format_memory, padded, paint};
@@ -83,7 +84,12 @@ impl GpuMapCell {
 }
 
 /// Draws a GPU. The result is empty if not enough is known about it.
-pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> String {
+pub fn draw(
+    gpu: &ObservedGpu,
+    uses: &[DeviceUse],
+    report: &ReconcileReport,
+    columns: u64,
+) -> String {
     let (cells, total) = match (report.passthrough_use(gpu), &gpu.catalogue) {
         (Some(usage), _) => (
             vec![GpuMapCell::used(0, 1, "passed through".into(), &[&usage])],
@@ -143,9 +149,9 @@ fn fits_an_instance(catalogue: &TypeCatalogue, gap: &Range<u64>) -> bool {
 }
 
 fn containers_on<'a>(
-    gpu: &Gpu,
+    gpu: &ObservedGpu,
     start: Option<u32>,
-    report: &'a RunReport,
+    report: &'a ReconcileReport,
 ) -> Vec<&'a ShareContainer> {
     let all = report.observed.usage.containers.iter();
     all.filter(|container| (container.mount.gpu, container.mount.start) == (gpu.address, start))
@@ -153,10 +159,10 @@ fn containers_on<'a>(
 }
 
 fn instance_cells(
-    gpu: &Gpu,
+    gpu: &ObservedGpu,
     catalogue: &TypeCatalogue,
     uses: &[DeviceUse],
-    report: &RunReport,
+    report: &ReconcileReport,
 ) -> Vec<GpuMapCell> {
     let cell = |live: &vgpuctl_core::model::LiveMigInstance| {
         let span = live.instance.span;
@@ -209,7 +215,7 @@ fn instance_cells(
 /// Returns the vGPUs' cells and the total, in MiB. Only mixed-size mode gives vGPUs a place that
 /// can be read; otherwise they are drawn in a row.
 fn framebuffer_cells(
-    gpu: &Gpu,
+    gpu: &ObservedGpu,
     catalogue: &TypeCatalogue,
     uses: &[DeviceUse],
 ) -> (Vec<GpuMapCell>, u64) {

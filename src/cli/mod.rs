@@ -33,7 +33,7 @@ use args::{Cli, Verb};
 use clap::Parser;
 use clap::error::ErrorKind;
 use output::VerbOutput;
-use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileReport, ReconcileRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{ConfigSource, Host};
@@ -53,14 +53,14 @@ struct VerbContext {
 }
 
 impl VerbContext {
-    fn look(&self, request: &RunRequest) -> (Config, RunReport) {
+    fn look(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
         let config = self.source.load();
         let report = reconcile::run(&self.host, &config, request, &|_| {});
         (config, report)
     }
 
     /// Observes the host, and also reports what `apply` would do to Nova's files.
-    fn look_ahead(&self, request: &RunRequest) -> (Config, RunReport) {
+    fn look_ahead(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
         let (config, mut report) = self.look(request);
         file_sync::plan_files(&self.host, &config, &mut report);
         (config, report)

@@ -1,21 +1,21 @@
 //! The `inventory` and `nova` verbs.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{ReconcileReport, ReconcileRequest};
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind, comma_separated};
 use vgpuctl_nova::{
-    CloudCredentials, LayoutSource, NovaConfSources, OfferedVgpus, PlacementClient,
+    CloudCredentials, NovaConfSources, NovaLayoutChoice, NovaProviderVgpus, PlacementClient,
 };
 
 use super::VerbContext;
-use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
+use super::args::{FlavorFormat, NovaCheckOptions, NovaOptions, NovaVerb, PlannedFlag};
 use super::output::{VerbOutput, escape_controls, exit_status, format_problem, print_note, table};
 
 /// The host's vGPUs as they are offered to Nova, which every verb here starts from.
 struct NovaHostView {
-    report: RunReport,
-    offers: Vec<OfferedVgpus>,
+    report: ReconcileReport,
+    offers: Vec<NovaProviderVgpus>,
     problems: Vec<Problem>,
     /// These are the config's settings, overridden by the command line's options.
     settings: NovaSettings,
@@ -25,9 +25,9 @@ struct NovaHostView {
 fn observe(
     context: &VerbContext,
     options: NovaOptions,
-    layout_source: LayoutSource,
+    layout_source: NovaLayoutChoice,
 ) -> NovaHostView {
-    let (config, report) = context.look(&RunRequest::default());
+    let (config, report) = context.look(&ReconcileRequest::default());
     let mut settings = config.settings.nova.unwrap_or_default();
     settings.node = options.node.or(settings.node);
     settings.release = options.nova_release.or(settings.release);
@@ -63,15 +63,15 @@ fn mark_absent_vgpus_as(kind: ProblemKind, mut problems: Vec<Problem>) -> Vec<Pr
     problems
 }
 
-fn layout_source(planned: Planned) -> LayoutSource {
+fn layout_source(planned: PlannedFlag) -> NovaLayoutChoice {
     if planned.planned {
-        LayoutSource::Planned
+        NovaLayoutChoice::Planned
     } else {
-        LayoutSource::Live
+        NovaLayoutChoice::Live
     }
 }
 
-pub fn inventory(context: &VerbContext, options: NovaOptions, planned: Planned) -> VerbOutput {
+pub fn inventory(context: &VerbContext, options: NovaOptions, planned: PlannedFlag) -> VerbOutput {
     let view = observe(context, options, layout_source(planned));
     let providers = vgpuctl_nova::inventory(&view.offers, &view.node, &view.settings);
     let rows = providers.iter().flat_map(|(name, provider)| {
@@ -151,13 +151,13 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
         }
         NovaVerb::Check(check_options) => check(
             context,
-            observe(context, options, LayoutSource::Applied),
+            observe(context, options, NovaLayoutChoice::Applied),
             check_options,
         ),
     }
 }
 
-fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> VerbOutput {
+fn check(context: &VerbContext, view: NovaHostView, options: NovaCheckOptions) -> VerbOutput {
     let host = &context.host;
     let NovaHostView {
         report,

@@ -1,8 +1,8 @@
 //! The `__pass-through` verb, which `vgpuctl-passthrough.service` runs before Fabric Manager opens every GPU.
 
 use vgpuctl_agent::history::{self, ChangeCause, DAEMON};
-use vgpuctl_agent::reconcile::{self, GpuReport, RunMode, RunRequest};
-use vgpuctl_core::model::{GpuDefinition, PciAddress, Step, VgpuSpec, is_vfio_driver};
+use vgpuctl_agent::reconcile::{self, GpuReconcileReport, ReconcileMode, ReconcileRequest};
+use vgpuctl_core::model::{GpuDefinition, GpuVgpusSpec, PciAddress, Step, is_vfio_driver};
 
 use super::VerbContext;
 use super::change::{run_output, show_progress};
@@ -22,7 +22,7 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
     if !is_on_record && !config.definitions.iter().any(asks_for_passthrough) {
         return VerbOutput::done();
     }
-    let observation = reconcile::run(host, &config, &RunRequest::default(), &|_| {});
+    let observation = reconcile::run(host, &config, &ReconcileRequest::default(), &|_| {});
     let gpus: Vec<PciAddress> = observation
         .gpus
         .iter()
@@ -32,10 +32,10 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
     if gpus.is_empty() {
         return VerbOutput::done();
     }
-    let request = RunRequest {
-        mode: RunMode::Apply,
+    let request = ReconcileRequest {
+        mode: ReconcileMode::Apply,
         gpus,
-        ..RunRequest::default()
+        ..ReconcileRequest::default()
     };
     let report = history::record_run(
         &host.root,
@@ -47,10 +47,10 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
 }
 
 fn asks_for_passthrough(definition: &GpuDefinition) -> bool {
-    matches!(&definition.spec, Ok(Some(spec)) if spec.vgpus.value == VgpuSpec::Passthrough)
+    matches!(&definition.spec, Ok(Some(spec)) if spec.vgpus.value == GpuVgpusSpec::Passthrough)
 }
 
-fn needs_vfio_binding(gpu_report: &GpuReport) -> bool {
+fn needs_vfio_binding(gpu_report: &GpuReconcileReport) -> bool {
     gpu_report
         .steps
         .iter()

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{RunReport, set_paused};
+use vgpuctl_agent::reconcile::{ReconcileReport, set_paused};
 use vgpuctl_api::client;
 use vgpuctl_core::model::{Problem, ProblemKind};
 
@@ -40,7 +40,8 @@ pub fn resume(context: &VerbContext) -> Result<VerbOutput, Problem> {
     } else {
         "vgpuctl was not paused."
     };
-    let Some(mut report) = client::recheck(&context.host.root, &show_progress).map(RunReport::from)
+    let Some(mut report) =
+        client::recheck(&context.host.root, &show_progress).map(ReconcileReport::from)
     else {
         let text = format!(
             "{status_line} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n"

@@ -4,13 +4,13 @@ use serde_json::Value;
 use vgpuctl_core::model::Problem;
 use vgpuctl_host::{ConfigSource, Host};
 
-use super::args::{FlavorFormat, GpuScope, NovaOptions, NovaVerb, Planned};
+use super::args::{FlavorFormat, GpuSelectionOptions, NovaOptions, NovaVerb, PlannedFlag};
 use super::output::VerbOutput;
 use super::{VerbContext, change, doctor, nova, status, types};
 
 /// A verb that only reads.
 #[derive(Clone, Copy)]
-pub enum Verb {
+pub enum ReadOnlyVerb {
     Status,
     Plan,
     Types,
@@ -22,7 +22,7 @@ pub enum Verb {
 }
 
 /// Gives the JSON, and all that a terminal would get.
-pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
+pub fn of_verb(host: &Host, verb: ReadOnlyVerb) -> (Value, String) {
     let source = ConfigSource::Standard(host.root.path("/etc/vgpuctl"));
     let context = VerbContext {
         host: host.clone(),
@@ -40,19 +40,19 @@ pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
             },
         )
     };
-    let planned = Planned { planned: true };
+    let planned = PlannedFlag { planned: true };
     let answer = match verb {
-        Verb::Status => status::status(&context, true, Vec::new()),
-        Verb::Plan => change::plan(&context, GpuScope::default(), true),
-        Verb::Types => types::types(&context, None),
-        Verb::Doctor => doctor::doctor(&context),
-        Verb::Validate => change::validate(&context, false),
-        Verb::ValidateOffline => change::validate(&context, true),
-        Verb::NovaConfig => of_nova(NovaVerb::Config {
+        ReadOnlyVerb::Status => status::status(&context, true, Vec::new()),
+        ReadOnlyVerb::Plan => change::plan(&context, GpuSelectionOptions::default(), true),
+        ReadOnlyVerb::Types => types::types(&context, None),
+        ReadOnlyVerb::Doctor => doctor::doctor(&context),
+        ReadOnlyVerb::Validate => change::validate(&context, false),
+        ReadOnlyVerb::ValidateOffline => change::validate(&context, true),
+        ReadOnlyVerb::NovaConfig => of_nova(NovaVerb::Config {
             planned,
             controller: false,
         }),
-        Verb::NovaFlavors => of_nova(NovaVerb::Flavors {
+        ReadOnlyVerb::NovaFlavors => of_nova(NovaVerb::Flavors {
             planned,
             format: FlavorFormat::Ansible,
         }),

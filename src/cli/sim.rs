@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use vgpuctl_agent::reconcile::RunRequest;
+use vgpuctl_agent::reconcile::ReconcileRequest;
 use vgpuctl_core::model::{
     DeviceRef, PciAddress, Problem, ProblemCode, ProblemKind, comma_separated, plural,
 };
 use vgpuctl_core::paths::HostRoot;
-use vgpuctl_host::Kernel;
+use vgpuctl_host::KernelAccess;
 use vgpuctl_sim::{
-    CARD_MODELS, DriverBranch, DriverInterface, GuestDeviceNaming, SimHost, SimProcess, SimState,
-    SimWorkload,
+    CARD_MODELS, DriverBranch, GuestDeviceNaming, SimDriverInterface, SimHost, SimProcess,
+    SimState, SimWorkload,
 };
 
 use super::VerbContext;
@@ -33,7 +33,7 @@ pub enum SimVerb {
         gpus: Vec<(String, PciAddress)>,
         /// How the driver offers vGPUs
         #[arg(long, default_value = "mdev")]
-        interface: DriverInterface,
+        interface: SimDriverInterface,
         /// The driver's branch
         #[arg(long, default_value = "580")]
         driver: DriverBranch,
@@ -125,7 +125,7 @@ pub enum SimVerb {
     /// Make something go wrong
     Fault {
         #[command(subcommand)]
-        fault: fault::FaultVerb,
+        fault: fault::SimFaultVerb,
     },
     /// Print a simulated file, link or directory of /sys or /proc
     Read { path: String },
@@ -194,7 +194,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
                 state.add_gpu(model, *address)?;
             }
             SimHost::create(dir, state)?;
-            if (*interface, *driver) == (DriverInterface::Vfio, DriverBranch::R535) {
+            if (*interface, *driver) == (SimDriverInterface::Vfio, DriverBranch::R535) {
                 print_note("no real 535 driver has vendor VFIO, which came with 550");
             }
             let text = format!(
@@ -339,7 +339,7 @@ fn start_process(state: &mut SimState, options: &SimProcessOptions) -> Result<()
 }
 
 pub fn snapshot(context: &VerbContext, dir: &Path) -> Result<VerbOutput, Problem> {
-    let (_, report) = context.look(&RunRequest::default());
+    let (_, report) = context.look(&ReconcileRequest::default());
     let gpus: Vec<_> = report
         .gpus
         .iter()

@@ -14,17 +14,17 @@ use super::output::{VerbOutput, escape_controls};
 use crate::daemon;
 
 #[derive(Subcommand)]
-pub enum StateVerb {
+pub enum StateBackupVerb {
     /// Write the GPUs' layouts, the pools' state, the jobs and the history to a new file
     Backup { file: PathBuf },
     /// Put back from a backup what is missing or damaged; the daemon must be stopped
     Restore { file: PathBuf },
 }
 
-pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem> {
+pub fn run(context: &VerbContext, verb: StateBackupVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
     match verb {
-        StateVerb::Backup { file } => {
+        StateBackupVerb::Backup { file } => {
             let path = std::path::absolute(&file).unwrap_or(file);
             let _lock = reconcile::take_writer_lock(host, &show_progress)?;
             let problems = backup::back_up(host, &path)?;
@@ -38,7 +38,7 @@ pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem
                 problems,
             ))
         }
-        StateVerb::Restore { file } => {
+        StateBackupVerb::Restore { file } => {
             let _no_daemon = daemon::claim_host(host).map_err(|problem| match problem.code {
                 ProblemCode::DaemonRunning => Problem {
                     remedy: "run `systemctl stop vgpuctl` first".into(),

@@ -1,9 +1,9 @@
 //! The `status` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{GpuReport, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport, ReconcileRequest};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, PciAddress, comma_separated, plural};
+use vgpuctl_core::model::{DeviceUse, LiveVgpu, ObservedGpu, PciAddress, comma_separated, plural};
 
 use super::output::{
     DIM, VerbOutput, YELLOW, escape_controls, exit_status, format_problem, gpu_heading, paint,
@@ -14,9 +14,9 @@ use super::{VerbContext, change, map};
 
 /// Shows these `gpus`, or all if there are none.
 pub fn status(context: &VerbContext, check: bool, gpus: Vec<PciAddress>) -> VerbOutput {
-    let request = RunRequest {
+    let request = ReconcileRequest {
         gpus,
-        ..RunRequest::default()
+        ..ReconcileRequest::default()
     };
     let (config, mut report) = context.look_ahead(&request);
     if check {
@@ -80,7 +80,7 @@ pub fn status(context: &VerbContext, check: bool, gpus: Vec<PciAddress>) -> Verb
     VerbOutput::new(json, text, report.problems).with_exit_status(status)
 }
 
-fn check_status(report: &RunReport, overview: &PoolOverview) -> u8 {
+fn check_status(report: &ReconcileReport, overview: &PoolOverview) -> u8 {
     // A failed GPU that is not managed has only a warning.
     if report
         .gpus
@@ -114,7 +114,7 @@ pub fn users(usage: &DeviceUse) -> String {
     }
 }
 
-fn modes(gpu: &Gpu) -> String {
+fn modes(gpu: &ObservedGpu) -> String {
     let driver = gpu.driver.as_ref().map_or_else(
         || "no driver".to_owned(),
         |driver| format!("driver {driver}"),
@@ -131,7 +131,7 @@ fn modes(gpu: &Gpu) -> String {
     comma_separated(parts.into_iter().flatten())
 }
 
-fn as_text(report: &GpuReport, all: &RunReport) -> String {
+fn as_text(report: &GpuReconcileReport, all: &ReconcileReport) -> String {
     let (state, problems) = report.state_and_problems();
     let mut text = gpu_heading(report.pci_address, report.model.as_deref(), Some(state));
     if let Some(gpu) = &report.observed.gpu {

@@ -1,22 +1,24 @@
 //! The `types` verb.
 
 use serde_json::{Value, json};
-use vgpuctl_agent::reconcile::{self, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileRequest};
 use vgpuctl_core::capacity::{room_for_profile, room_for_type};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Gpu, NvmlUnavailable, PciAddress, ProblemCode, ProblemKind, VgpuType};
+use vgpuctl_core::model::{
+    NvmlUnavailableReason, ObservedGpu, PciAddress, ProblemCode, ProblemKind, VgpuType,
+};
 
 use super::VerbContext;
 use super::output::{VerbOutput, escape_controls, format_memory, gpu_heading, table};
 
 pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.
-    let request = RunRequest {
+    let request = ReconcileRequest {
         gpus: address.into_iter().collect(),
-        ..RunRequest::default()
+        ..ReconcileRequest::default()
     };
     let report = reconcile::run(&context.host, &Config::default(), &request, &|_| {});
-    let gpus: Vec<&Gpu> = report
+    let gpus: Vec<&ObservedGpu> = report
         .gpus
         .iter()
         .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
@@ -69,7 +71,7 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     )
 }
 
-fn as_json(gpu: &Gpu) -> Value {
+fn as_json(gpu: &ObservedGpu) -> Value {
     let catalogue = gpu.catalogue.clone().unwrap_or_default();
     let type_json = |vgpu_type: &VgpuType| {
         json!({
@@ -89,7 +91,7 @@ fn as_json(gpu: &Gpu) -> Value {
     json!({"pci_address": gpu.address, "model": gpu.shown_model(), "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
 }
 
-fn as_text(gpu: &Gpu) -> String {
+fn as_text(gpu: &ObservedGpu) -> String {
     let title = gpu_heading(gpu.address, gpu.shown_model(), None);
     let Some(catalogue) = &gpu.catalogue else {
         return format!(
@@ -144,7 +146,7 @@ fn as_text(gpu: &Gpu) -> String {
         ),
         if catalogue.mig_capable && catalogue.profiles.is_empty() {
             match gpu.nvml_unavailable {
-                None | Some(NvmlUnavailable::NeedsRoot) => {
+                None | Some(NvmlUnavailableReason::NeedsRoot) => {
                     "  Its driver lists MIG profiles only to root, or with MIG mode on.\n"
                 }
                 Some(_) => "  Its MIG profiles cannot be listed without NVML.\n",

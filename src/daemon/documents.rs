@@ -6,7 +6,7 @@ use axum::body::Bytes;
 use serde::Serialize;
 use strum::VariantArray;
 use tokio::sync::watch;
-use vgpuctl_agent::service::{HostSnapshot, SnapshotCache};
+use vgpuctl_agent::service::{HostSnapshot, HostSnapshotCache};
 use vgpuctl_agent::view::host_status;
 use vgpuctl_api::plan::HostPlan;
 use vgpuctl_host::Host;
@@ -16,7 +16,7 @@ use crate::compat::azure::gpu::{GpuList, GpuResource};
 use crate::daemon::metrics;
 
 #[derive(Clone, Copy, strum::VariantArray)]
-pub enum DocumentKind {
+pub enum ApiDocumentKind {
     Gpus,
     Status,
     Plan,
@@ -26,15 +26,15 @@ pub enum DocumentKind {
 
 /// One snapshot of the host, with the documents that have been rendered from it so far.
 #[derive(Default)]
-pub struct SnapshotDocuments {
+pub struct RenderedApiDocuments {
     pub snapshot: Arc<HostSnapshot>,
     /// This is the name of the host in Nova.
     nova_node: String,
-    rendered: [OnceLock<Bytes>; DocumentKind::VARIANTS.len()],
+    rendered: [OnceLock<Bytes>; ApiDocumentKind::VARIANTS.len()],
 }
 
-impl SnapshotDocuments {
-    pub fn get(&self, kind: DocumentKind) -> Bytes {
+impl RenderedApiDocuments {
+    pub fn get(&self, kind: ApiDocumentKind) -> Bytes {
         fn json(document: &impl Serialize) -> Bytes {
             serde_json::to_vec(document).unwrap_or_default().into()
         }
@@ -50,19 +50,19 @@ impl SnapshotDocuments {
         } = &*self.snapshot;
         let version = driver_version.as_deref();
         let render = || match kind {
-            DocumentKind::Gpus => json(&GpuList {
+            ApiDocumentKind::Gpus => json(&GpuList {
                 value: report
                     .gpus
                     .iter()
                     .map(|gpu_report| GpuResource::of(gpu_report, report, version))
                     .collect(),
             }),
-            DocumentKind::Status => json(&host_status(report, pools, own_problems)),
-            DocumentKind::Plan => json(&HostPlan::from(report)),
-            DocumentKind::Inventory => {
+            ApiDocumentKind::Status => json(&host_status(report, pools, own_problems)),
+            ApiDocumentKind::Plan => json(&HostPlan::from(report)),
+            ApiDocumentKind::Inventory => {
                 json(&NovaInventory::from_report(report, config, &self.nova_node))
             }
-            DocumentKind::Metrics => {
+            ApiDocumentKind::Metrics => {
                 metrics::render(report, pools, shares, own_problems, *observed, version).into()
             }
         };
@@ -72,13 +72,13 @@ impl SnapshotDocuments {
 
 /// The documents of the latest snapshot, shared between the engine and the HTTP handlers.
 #[derive(Default)]
-pub struct DocumentCache {
-    pub snapshots: Arc<SnapshotCache>,
-    latest: watch::Sender<Arc<SnapshotDocuments>>,
+pub struct ApiDocumentCache {
+    pub snapshots: Arc<HostSnapshotCache>,
+    latest: watch::Sender<Arc<RenderedApiDocuments>>,
 }
 
-impl DocumentCache {
-    pub fn latest(&self) -> Arc<SnapshotDocuments> {
+impl ApiDocumentCache {
+    pub fn latest(&self) -> Arc<RenderedApiDocuments> {
         self.latest.borrow().clone()
     }
 
@@ -89,13 +89,13 @@ impl DocumentCache {
             host,
             &snapshot.config.settings.nova.clone().unwrap_or_default(),
         );
-        let documents = Arc::new(SnapshotDocuments {
+        let documents = Arc::new(RenderedApiDocuments {
             snapshot: Arc::new(snapshot),
             nova_node,
             rendered: Default::default(),
         });
         let previous = self.latest();
-        for &kind in DocumentKind::VARIANTS {
+        for &kind in ApiDocumentKind::VARIANTS {
             if previous.rendered[kind as usize].get().is_some() && self.snapshots.is_watched() {
                 documents.get(kind);
             }

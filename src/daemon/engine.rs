@@ -9,19 +9,24 @@ use std::time::{Duration, Instant};
 use vgpuctl_agent::database::Database;
 use vgpuctl_agent::history::{self, ChangeCause, DAEMON};
 use vgpuctl_agent::reconcile::{
-    self, DriftController, GpuReport, ProgressCallback, RunMode, RunReport, RunRequest, watch,
+    self, DriftController, GpuReconcileReport, ProgressCallback, ReconcileMode, ReconcileReport,
+    ReconcileRequest, watch,
 };
-use vgpuctl_agent::service::{EngineAction, HostSnapshot, RunListener, RunMessage};
+use vgpuctl_agent::service::{
+    EngineAction, HostSnapshot, ReconcileMessage, ReconcileMessageSender,
+};
 use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{FaultCode, GpuState, PciAddress, Problem, ProblemCode, ProgressEvent};
+use vgpuctl_core::model::{
+    GpuFaultCode, GpuState, PciAddress, Problem, ProblemCode, ProgressEvent,
+};
 use vgpuctl_host::accounts::report_unknown_accounts;
 use vgpuctl_host::{ConfigSource, Host};
 use vgpuctl_nova::file_sync;
 
-use super::documents::DocumentCache;
+use super::documents::ApiDocumentCache;
 use super::http::TcpListeners;
-use super::journal::{self, RunLogger};
+use super::journal::{self, ReconcileLogger};
 use super::on_change::OnChangeRunner;
 use super::spawn_thread;
 use super::systemd::SystemdNotifier;
@@ -30,32 +35,32 @@ mod jobs;
 mod pools;
 
 use jobs::JobStall;
-pub use pools::PoolEngine;
+pub use pools::ScheduledPoolController;
 
 /// The engine waits this long before it retries after a failure of the database.
 const DATABASE_RETRY: Duration = Duration::from_secs(30);
 
 /// Why a run is made, which GPUs it covers, and who is told of its progress.
-struct RunOccasion<'a> {
+struct ReconcileTrigger<'a> {
     cause: &'a ChangeCause,
     /// An empty list stands for every GPU.
     gpus: &'a [PciAddress],
     /// The run is not routine, so all of it is logged.
     logs_in_full: bool,
-    client: Option<&'a RunListener>,
+    client: Option<&'a ReconcileMessageSender>,
 }
 
 /// The faults of one GPU, and what follows from them. A change in any field calls for a run.
 #[derive(PartialEq)]
-struct FaultyGpu {
+struct GpuFaultSummary {
     address: PciAddress,
-    codes: Vec<FaultCode>,
+    codes: Vec<GpuFaultCode>,
     withdrawn: BTreeSet<PciAddress>,
     is_due_for_reset: bool,
 }
 
-impl FaultyGpu {
-    fn all_in(report: &RunReport) -> Vec<Self> {
+impl GpuFaultSummary {
+    fn all_in(report: &ReconcileReport) -> Vec<Self> {
         let mut faulty = Vec::new();
         for gpu_report in &report.gpus {
             let faults = &gpu_report.observed.health.faults;
@@ -77,10 +82,10 @@ pub struct DaemonEngine {
     host: Host,
     source: ConfigSource,
     systemd: Arc<SystemdNotifier>,
-    documents: Arc<DocumentCache>,
+    documents: Arc<ApiDocumentCache>,
     listeners: Option<TcpListeners>,
     drift: DriftController,
-    logger: RunLogger,
+    logger: ReconcileLogger,
     on_change: OnChangeRunner,
     /// The next run is due at this time on the host's clock, if nothing happens earlier.
     run_due: Duration,
@@ -88,9 +93,9 @@ pub struct DaemonEngine {
     /// This is set while a failure of the database keeps every job waiting.
     job_stall: Option<JobStall>,
     observation_due: Option<Instant>,
-    pools: PoolEngine,
+    pools: ScheduledPoolController,
     /// These are the faulty GPUs as the last observation showed them.
-    faulty_gpus: Vec<FaultyGpu>,
+    faulty_gpus: Vec<GpuFaultSummary>,
 }
 
 impl DaemonEngine {
@@ -99,8 +104,8 @@ impl DaemonEngine {
         source: ConfigSource,
         config: Config,
         systemd: Arc<SystemdNotifier>,
-        documents: Arc<DocumentCache>,
-        pools: PoolEngine,
+        documents: Arc<ApiDocumentCache>,
+        pools: ScheduledPoolController,
     ) -> io::Result<Self> {
         Ok(Self {
             drift: DriftController::new(host.clone(), config),
@@ -110,7 +115,7 @@ impl DaemonEngine {
             systemd,
             documents,
             listeners: None,
-            logger: RunLogger::default(),
+            logger: ReconcileLogger::default(),
             run_due: Duration::ZERO,
             jobs_due: Some(Instant::now()),
             job_stall: None,
@@ -217,10 +222,10 @@ impl DaemonEngine {
             .filter(|gpu| gpu.mig_change_pending);
         let gpus: Vec<PciAddress> = pending.map(|gpu| gpu.address).collect();
         if !gpus.is_empty() {
-            let request = RunRequest {
-                mode: RunMode::Restore,
+            let request = ReconcileRequest {
+                mode: ReconcileMode::Restore,
                 gpus,
-                ..RunRequest::default()
+                ..ReconcileRequest::default()
             };
             let log = |event| journal::log_event(&event);
             let restore = |progress: ProgressCallback<'_>| {
@@ -242,7 +247,7 @@ impl DaemonEngine {
     }
 
     /// Repairs drift. A repair that has a reason starts afresh, and one that has none is routine.
-    pub fn repair(&mut self, why: Option<&'static str>, client: Option<&RunListener>) {
+    pub fn repair(&mut self, why: Option<&'static str>, client: Option<&ReconcileMessageSender>) {
         let cause = &ChangeCause::of(DAEMON, why.unwrap_or("repair"));
         let afresh = why.is_some();
         if !afresh {
@@ -250,7 +255,7 @@ impl DaemonEngine {
             // pool would never know.
             self.reconcile_pools();
         }
-        let occasion = RunOccasion {
+        let occasion = ReconcileTrigger {
             cause,
             gpus: &[],
             logs_in_full: afresh,
@@ -272,7 +277,7 @@ impl DaemonEngine {
         &mut self,
         apply_request: &ApplyRequest,
         cause: &ChangeCause,
-        client: Option<&RunListener>,
+        client: Option<&ReconcileMessageSender>,
     ) {
         if apply_request
             .config_files
@@ -284,7 +289,10 @@ impl DaemonEngine {
                 message,
                 "leave out --config, or stop the daemon first",
             );
-            send_to_client(client, RunMessage::Report(RunReport::of_problem(problem)));
+            send_to_client(
+                client,
+                ReconcileMessage::Report(ReconcileReport::of_problem(problem)),
+            );
             return;
         }
         let config = self.source.load();
@@ -295,15 +303,15 @@ impl DaemonEngine {
             .map(|listeners| listeners.configure(&config))
             .unwrap_or_default();
         problems.extend(self.pools.blocked_settings(&config));
-        let request = RunRequest {
-            mode: RunMode::Apply,
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
             gpus: apply_request.gpus.clone(),
             ignore_stopped: apply_request.ignore_stopped_guests,
             repair_policy: None,
         };
         self.systemd
             .expect_progress(config.settings.host.deadline());
-        let occasion = RunOccasion {
+        let occasion = ReconcileTrigger {
             cause,
             gpus: &request.gpus,
             logs_in_full: true,
@@ -314,7 +322,7 @@ impl DaemonEngine {
         });
     }
 
-    fn publish_snapshot(&self, report: RunReport, earlier: &HostSnapshot) {
+    fn publish_snapshot(&self, report: ReconcileReport, earlier: &HostSnapshot) {
         let mut snapshot = HostSnapshot::new(&self.host, self.drift.config(), report, earlier);
         snapshot
             .daemon_problems
@@ -340,13 +348,13 @@ impl DaemonEngine {
             file_sync::plan_files(&self.host, config, &mut report);
         }
         // Only a run stores a fault, tells Nova of it, or resets the GPU.
-        let faulty = FaultyGpu::all_in(&report);
+        let faulty = GpuFaultSummary::all_in(&report);
         if faulty != self.faulty_gpus {
             self.faulty_gpus = faulty;
             self.run_due = Duration::ZERO;
         }
         // Only a run repairs a stored file.
-        let is_damaged = |report: &RunReport| {
+        let is_damaged = |report: &ReconcileReport| {
             report
                 .problems
                 .iter()
@@ -370,10 +378,10 @@ impl DaemonEngine {
         cause: &ChangeCause,
         gpus: &[PciAddress],
         logs_in_full: bool,
-        run: impl FnOnce(&mut DriftController, ProgressCallback<'_>) -> RunReport,
-    ) -> RunReport {
+        run: impl FnOnce(&mut DriftController, ProgressCallback<'_>) -> ReconcileReport,
+    ) -> ReconcileReport {
         let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
-        let occasion = RunOccasion {
+        let occasion = ReconcileTrigger {
             cause,
             gpus,
             logs_in_full,
@@ -381,17 +389,17 @@ impl DaemonEngine {
         };
         self.run(&occasion, Vec::new(), run);
         match std::iter::from_fn(|| messages.try_recv().ok()).last() {
-            Some(RunMessage::Report(report)) => report,
-            _ => RunReport::default(),
+            Some(ReconcileMessage::Report(report)) => report,
+            _ => ReconcileReport::default(),
         }
     }
 
     /// Makes a run, and publishes and logs its result. `problems` are reported with the run's own.
     fn run(
         &mut self,
-        occasion: &RunOccasion<'_>,
+        occasion: &ReconcileTrigger<'_>,
         problems: Vec<Problem>,
-        run: impl FnOnce(&mut DriftController, ProgressCallback<'_>) -> RunReport,
+        run: impl FnOnce(&mut DriftController, ProgressCallback<'_>) -> ReconcileReport,
     ) {
         let systemd = &*self.systemd;
         let began = self.host.kernel.now();
@@ -400,7 +408,7 @@ impl DaemonEngine {
         let progress = |event: ProgressEvent| {
             journal::log_event(&event);
             systemd.progress(&event);
-            send_to_client(occasion.client, RunMessage::Event(event));
+            send_to_client(occasion.client, ReconcileMessage::Event(event));
         };
         let mut report = history::record_run(root, occasion.cause, &progress, |progress| {
             run(&mut self.drift, progress)
@@ -410,7 +418,7 @@ impl DaemonEngine {
         history::record_rewritten_files(root, occasion.cause, &report);
         self.pools.note_run(&report);
         let published = self.documents.snapshots.snapshot();
-        let has_new_health = |gpu_report: &GpuReport| {
+        let has_new_health = |gpu_report: &GpuReconcileReport| {
             let earlier = published
                 .report
                 .gpus
@@ -435,7 +443,7 @@ impl DaemonEngine {
         if !is_unconverged
             || occasion.logs_in_full
             || report.changed
-            || report.gpus.iter().any(GpuReport::hangs)
+            || report.gpus.iter().any(GpuReconcileReport::hangs)
         {
             let earlier = self.documents.snapshots.snapshot();
             let is_watched = self.documents.snapshots.is_watched();
@@ -469,7 +477,7 @@ impl DaemonEngine {
             && (occasion.logs_in_full
                 || !report.files.is_empty()
                 || file_sync::has_unseen_vfs(&self.host, &report));
-        let has_shares = |gpu_report: &GpuReport| {
+        let has_shares = |gpu_report: &GpuReconcileReport| {
             gpu_report.observed.is_pooled
                 && gpu_report
                     .observed
@@ -479,7 +487,7 @@ impl DaemonEngine {
         };
         // A runtime starts its containers right after us, and they need their CDI files.
         let awaits_shares = report.gpus.iter().any(has_shares);
-        send_to_client(occasion.client, RunMessage::Report(report));
+        send_to_client(occasion.client, ReconcileMessage::Report(report));
         if !awaits_shares {
             systemd.ready();
         }
@@ -505,7 +513,7 @@ fn time_until(due: Option<Instant>) -> Duration {
 }
 
 /// A client that has gone away does not stop the run.
-fn send_to_client(client: Option<&RunListener>, message: RunMessage) {
+fn send_to_client(client: Option<&ReconcileMessageSender>, message: ReconcileMessage) {
     if let Some(client) = client {
         _ = client.send(message);
     }

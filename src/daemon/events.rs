@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use udev::{MonitorBuilder, MonitorSocket};
 use vgpuctl_agent::service::EngineAction;
-use vgpuctl_host::Kernel;
+use vgpuctl_host::KernelAccess;
 use vgpuctl_sim::SimHost;
 
 /// Events must have ceased for this long before a repair. A driver takes its time to come or go,

@@ -7,7 +7,7 @@ use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::model::{
     PciAddress, Problem, ProblemKind, ProgressEvent, comma_separated, escape_line,
 };
@@ -60,13 +60,13 @@ pub fn log_to_stderr() {
 
 /// Remembers what the last run had to say, so that routine runs say only what is new.
 #[derive(Default)]
-pub struct RunLogger {
+pub struct ReconcileLogger {
     problems: Vec<(Option<PciAddress>, Problem)>,
     status: String,
 }
 
-impl RunLogger {
-    pub fn log_report(&mut self, report: &RunReport, status: &str, logs_in_full: bool) {
+impl ReconcileLogger {
+    pub fn log_report(&mut self, report: &ReconcileReport, status: &str, logs_in_full: bool) {
         let mut problems = Vec::new();
         if !report.observed.paused {
             problems.extend(

@@ -10,13 +10,13 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
-use vgpuctl_api::pool::PoolResource;
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
+use vgpuctl_api::pool::PoolSummary;
 use vgpuctl_api::share::{EnforcedLimits, ShareResource};
 use vgpuctl_core::capacity::room_for_type;
 use vgpuctl_core::model::{
-    DeviceUse, DeviceUseState, Gpu, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER,
-    Problem, VgpuTypeId, comma_separated,
+    DeviceUse, DeviceUseState, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER,
+    ObservedGpu, Problem, VgpuTypeId, comma_separated,
 };
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -132,8 +132,8 @@ impl Collector for GaugeSamples {
 }
 
 pub fn render(
-    report: &RunReport,
-    pools: &[PoolResource],
+    report: &ReconcileReport,
+    pools: &[PoolSummary],
     shares: &[ShareResource],
     more_problems: &[Problem],
     observed: Option<SystemTime>,
@@ -210,7 +210,7 @@ impl GaugeSamples {
         }
     }
 
-    fn add_pool(&mut self, pool: &PoolResource) {
+    fn add_pool(&mut self, pool: &PoolSummary) {
         let labels = [("pool", pool.name.as_str())];
         self.add(POOL_MEMORY, &labels, &[], bytes(pool.memory_mib));
         self.add(POOL_ALLOCATED, &labels, &[], bytes(pool.allocated_mib));
@@ -284,7 +284,7 @@ impl GaugeSamples {
         }
     }
 
-    fn add_gpu(&mut self, gpu_report: &GpuReport, driver_version: Option<&str>) {
+    fn add_gpu(&mut self, gpu_report: &GpuReconcileReport, driver_version: Option<&str>) {
         let address = gpu_report.pci_address.to_string();
         let (state, problems) = gpu_report.state_and_problems();
         let labels = [("gpu", &*address)];
@@ -352,7 +352,7 @@ impl GaugeSamples {
         }
     }
 
-    fn add_types(&mut self, address: &str, gpu_report: &GpuReport, gpu: &Gpu) {
+    fn add_types(&mut self, address: &str, gpu_report: &GpuReconcileReport, gpu: &ObservedGpu) {
         let mut add =
             |gauge, id: &VgpuTypeId, extra_labels: &[(&'static str, &str)], count: u32| {
                 self.add(
@@ -400,8 +400,8 @@ impl GaugeSamples {
     fn add_vgpu(
         &mut self,
         address: &str,
-        gpu_report: &GpuReport,
-        gpu: &Gpu,
+        gpu_report: &GpuReconcileReport,
+        gpu: &ObservedGpu,
         live: &LiveVgpu,
         usage: &DeviceUse,
     ) {

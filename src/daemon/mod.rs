@@ -15,9 +15,9 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use documents::DocumentCache;
-use engine::{DaemonEngine, PoolEngine};
-use http::{HttpApi, TcpListeners};
+use documents::ApiDocumentCache;
+use engine::{DaemonEngine, ScheduledPoolController};
+use http::{HttpServerState, TcpListeners};
 use systemd::SystemdNotifier;
 use tokio::signal::unix::{SignalKind, signal};
 use vgpuctl_agent::history::{ChangeCause, DAEMON};
@@ -83,7 +83,7 @@ async fn serve(host: &Host, source: &ConfigSource, events: GpuEventSource) -> Re
         xids::follow(host.root.clone(), actions.clone()).map_err(cannot_run)?;
     }
     events.forward(actions.clone()).map_err(cannot_run)?;
-    let documents = Arc::new(DocumentCache::default());
+    let documents = Arc::new(ApiDocumentCache::default());
     let (api_gate, opened) = tokio::sync::oneshot::channel::<()>();
     let shared_state = Arc::new(SharedPoolState::new(host.clone()));
     let waker = actions.clone();
@@ -94,8 +94,8 @@ async fn serve(host: &Host, source: &ConfigSource, events: GpuEventSource) -> Re
         actions.clone(),
     )
     .map_err(cannot_run)?;
-    let api = HttpApi::new(service, documents.clone());
-    let pools = PoolEngine::new(
+    let api = HttpServerState::new(service, documents.clone());
+    let pools = ScheduledPoolController::new(
         shared_state,
         Arc::new(move || drop(waker.send(EngineAction::Pools))),
     );

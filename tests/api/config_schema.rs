@@ -1,6 +1,6 @@
 //! A JSON Schema validator takes the example configs and what `init` prints, and refuses mistakes.
 
-use crate::harness::{Host, checkout, run};
+use crate::harness::{TestHost, repository_root, run};
 use crate::tool;
 
 const VALIDATE: &str = "
@@ -11,17 +11,17 @@ print(validator.is_valid(tomllib.loads(sys.argv[2])))
 
 #[test]
 fn the_schema_takes_good_configs_and_refuses_bad_ones() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let is_valid = |config: &str| {
         let mut python = tool(&host, "venv/bin/python");
         python
             .args(["-c", VALIDATE])
-            .arg(checkout().join("docs/config.schema.json"))
+            .arg(repository_root().join("docs/config.schema.json"))
             .arg(config);
         run(&mut python).exits(0).stdout == "True\n"
     };
-    assert!(is_valid(&host.ok("init").stdout));
-    for entry in std::fs::read_dir(checkout().join("config")).unwrap() {
+    assert!(is_valid(&host.run_ok("init").stdout));
+    for entry in std::fs::read_dir(repository_root().join("config")).unwrap() {
         let config = std::fs::read_to_string(entry.unwrap().path()).unwrap();
         assert!(is_valid(&config), "{config}");
     }

@@ -18,7 +18,7 @@ mod running;
 mod schemathesis;
 
 /// Builds a command for one of the programs that `make test-api` has installed.
-fn tool(host: &harness::Host, path: &str) -> std::process::Command {
+fn tool(host: &harness::TestHost, path: &str) -> std::process::Command {
     let dir = std::env::var("VGPUCTL_TEST_API").expect("run these tests with `make test-api`");
     let mut command = host.program(&format!("{dir}/{path}"));
     // An empty environment leaves the tool no proxy, and no certificate authority but the test's.

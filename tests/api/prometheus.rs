@@ -7,8 +7,8 @@ use std::process::{Child, Stdio};
 
 use serde_json::Value;
 
-use crate::harness::{Host, REFERENCE, checkout, items, run};
-use crate::http::{READER_TOKEN, Served, eventually};
+use crate::harness::{REFERENCE_CONFIG, TestHost, array_items, repository_root, run};
+use crate::http::{READER_TOKEN, TcpDaemon, eventually};
 use crate::tool;
 
 const PROMTOOL: &str = "prometheus/usr/bin/promtool";
@@ -21,7 +21,7 @@ struct PrometheusServer {
 }
 
 impl PrometheusServer {
-    fn start(host: &Host, config: &str) -> Self {
+    fn start(host: &TestHost, config: &str) -> Self {
         host.write("prometheus.yml", config);
         let address = TcpListener::bind("127.0.0.1:0")
             .unwrap()
@@ -79,8 +79,8 @@ impl Drop for PrometheusServer {
 
 /// Builds a host that has every metric but those of pools, and a guest whose name looks like a
 /// metric.
-fn busy_host() -> (Host, Served) {
-    let host = Host::reference();
+fn busy_host() -> (TestHost, TcpDaemon) {
+    let host = TestHost::with_reference_layout();
     run(host
         .command("sim start-guest --vgpu 0000:65:00.4")
         .arg(AWKWARD_GUEST_NAME))
@@ -89,21 +89,21 @@ fn busy_host() -> (Host, Served) {
         .command("sim load-guest --percent 40 --framebuffer-mib 40000 --unlicensed")
         .arg(AWKWARD_GUEST_NAME))
     .exits(0);
-    host.ok("sim start-guest render-2 --vgpu 0000:65:00.5");
-    host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
-    host.ok("sim fault fail create-vgpu");
-    let served = Served::start(
+    host.run_ok("sim start-guest render-2 --vgpu 0000:65:00.5");
+    host.run_ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
+    host.run_ok("sim fault fail create-vgpu");
+    let served = TcpDaemon::start(
         &host,
-        &(REFERENCE.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"),
+        &(REFERENCE_CONFIG.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"),
     );
     (host, served)
 }
 
 fn metrics_of_a_pool(init_arguments: &str, commands: &[&str], awaited: &str) -> String {
-    let host = Host::simulated(init_arguments);
-    let served = Served::start(&host, "[[pools]]\nname = 'lab'\nmatch.model = '*'\n");
+    let host = TestHost::simulated(init_arguments);
+    let served = TcpDaemon::start(&host, "[[pools]]\nname = 'lab'\nmatch.model = '*'\n");
     for command in commands {
-        host.ok(command);
+        host.run_ok(command);
     }
     let scraper = served
         .authority
@@ -152,7 +152,8 @@ fn metrics_of_a_share() -> String {
 fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
     let (host, served) = busy_host();
     // Prometheus gets the scrape config of the manual, with this test's paths.
-    let manual = std::fs::read_to_string(checkout().join("docs/guides/monitoring.md")).unwrap();
+    let manual =
+        std::fs::read_to_string(repository_root().join("docs/guides/monitoring.md")).unwrap();
     let example = manual
         .split("```yaml\n")
         .nth(1)
@@ -167,7 +168,7 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
         )
         .replace(
             "/etc/prometheus/vgpuctl/alerts.yml",
-            checkout().join(ALERTS).to_str().unwrap(),
+            repository_root().join(ALERTS).to_str().unwrap(),
         )
         .replace(
             "/etc/prometheus/vgpuctl/",
@@ -202,7 +203,7 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
         let name = |alert: &Value| {
             alert["metric"]["alertname"].as_str().unwrap()["Vgpuctl".len()..].to_owned()
         };
-        let names: BTreeSet<String> = items(&pending).iter().map(name).collect();
+        let names: BTreeSet<String> = array_items(&pending).iter().map(name).collect();
         if names.iter().eq(expected) {
             Ok(())
         } else {
@@ -214,10 +215,10 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
         ("xid 95 --gpu 0000:65:00.0", "GpuUnhealthy"),
         ("late-mount", "ClaimsUnknown"),
     ] {
-        host.ok(&format!("sim fault {fault}"));
+        host.run_ok(&format!("sim fault {fault}"));
         prometheus.query(&format!("ALERTS{{alertname='Vgpuctl{alert}'}}"));
     }
-    host.ok("pause");
+    host.run_ok("pause");
     prometheus.query("ALERTS{alertname='VgpuctlPaused'}");
     drop(served);
     prometheus.query("ALERTS{alertname='VgpuctlDown'}");
@@ -252,15 +253,15 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
         .exits(0);
     }
     let text = texts.concat();
-    let rules = std::fs::read_to_string(checkout().join(ALERTS))
+    let rules = std::fs::read_to_string(repository_root().join(ALERTS))
         .unwrap()
         .matches("- alert: ")
         .count();
     run(tool(&host, PROMTOOL)
         .args(["check", "rules"])
-        .arg(checkout().join(ALERTS)))
+        .arg(repository_root().join(ALERTS)))
     .exits(0)
-    .prints(&format!("{rules} rules found"));
+    .stdout_has(&format!("{rules} rules found"));
 
     let names_in = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
@@ -269,7 +270,7 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
             .map(str::to_owned)
             .collect()
     };
-    let names_of = |path| names_in(&std::fs::read_to_string(checkout().join(path)).unwrap());
+    let names_of = |path| names_in(&std::fs::read_to_string(repository_root().join(path)).unwrap());
     assert_eq!(names_of("docs/reference/metrics.md"), names_in(&text));
     assert!(names_of(ALERTS).is_subset(&names_in(&text)));
 }

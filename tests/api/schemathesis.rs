@@ -1,7 +1,7 @@
 //! Schemathesis generates requests, and checks the answers against `docs/openapi.json`.
 
-use crate::harness::{Host, checkout, items};
-use crate::http::{ADMIN_TOKEN, Served};
+use crate::harness::{TestHost, array_items, repository_root};
+use crate::http::{ADMIN_TOKEN, TcpDaemon};
 use crate::tool;
 
 /// A valid request may be refused, since no schema can say which GPUs a host has, how they can be
@@ -13,20 +13,20 @@ expected-statuses = ["2xx", "404", "409", "422", "429"]
 
 #[test]
 fn schemathesis_finds_nothing() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n");
-    let administrator = served.stranger().with_token(ADMIN_TOKEN);
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n");
+    let administrator = served.anonymous_client().with_token(ADMIN_TOKEN);
     administrator.run_job(
         "GpuCreatePartition",
         serde_json::json!({"partitionCount": 4}),
     );
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
     host.write("schemathesis.toml", SETTINGS);
 
     let mut command = tool(&host, "venv/bin/schemathesis");
     command
         .args(["--config-file", "host/schemathesis.toml", "run"])
-        .arg(checkout().join("docs/openapi.json"));
+        .arg(repository_root().join("docs/openapi.json"));
     command.args([
         "--url",
         &served.api_url,
@@ -46,14 +46,14 @@ fn schemathesis_finds_nothing() {
     let output = command.output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     println!("{printed}");
-    let operations = std::fs::read_to_string(checkout().join("docs/openapi.json"))
+    let operations = std::fs::read_to_string(repository_root().join("docs/openapi.json"))
         .unwrap()
         .matches("\"operationId\"")
         .count();
     assert!(output.status.success() && printed.contains(&format!("Tested: {operations}")));
 
     assert!(
-        items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10,
+        array_items(&administrator.get("/v1/jobs").expect_status(200)["value"]).len() > 10,
         "few requests were accepted"
     );
     host.assert_no_harm();

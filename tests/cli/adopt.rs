@@ -5,16 +5,19 @@ use std::os::unix::fs::symlink;
 
 use serde_json::json;
 
-use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, retyped, states};
+use crate::harness::{
+    MIG_GPU, REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, gpu_states, problem_codes,
+    reference_with_sliced_type,
+};
 use crate::import::delete_config_and_state;
 use crate::reference::listed_vgpus;
-use crate::running::{CONVERGED, Daemon};
+use crate::running::{CONVERGED, DaemonProcess};
 
 const UUID: &str = "11111111-1111-4111-8111-111111111111";
 const UNIT_DIR: &str = "etc/systemd/system";
 
 /// Links the unit into this directory, as `systemctl enable` does.
-pub fn enable_unit(host: &Host, dir: &str, unit: &str) {
+pub fn enable_unit(host: &TestHost, dir: &str, unit: &str) {
     fs::create_dir_all(host.path(&format!("{UNIT_DIR}/{dir}"))).unwrap();
     symlink(
         format!("/{UNIT_DIR}/{unit}"),
@@ -25,9 +28,9 @@ pub fn enable_unit(host: &Host, dir: &str, unit: &str) {
 
 /// Returns a host as the stackhpc.linux.vgpu Ansible role leaves it. A guest runs on a vGPU that
 /// has a random UUID and an `auto` mdevctl definition.
-fn host_set_up_by_ansible() -> Host {
-    let (front, back) = REFERENCE.rsplit_once("index = 1").unwrap();
-    let host = Host::converged("", &format!("{front}index = 1, uuid = '{UUID}'{back}"));
+fn host_set_up_by_ansible() -> TestHost {
+    let (front, back) = REFERENCE_CONFIG.rsplit_once("index = 1").unwrap();
+    let host = TestHost::converged("", &format!("{front}index = 1, uuid = '{UUID}'{back}"));
     delete_config_and_state(&host);
     let path = format!("etc/mdevctl.d/0000:65:00.5/{UUID}");
     let manual = fs::read_to_string(host.path(&path)).unwrap();
@@ -45,12 +48,12 @@ fn host_set_up_by_ansible() -> Host {
         "nvidia-mig-manager.service.requires",
         &format!("nvidia-sriov-{MIG_GPU}.service"),
     );
-    host.ok(&format!("sim start-guest render-1 --vgpu {UUID}"));
+    host.run_ok(&format!("sim start-guest render-1 --vgpu {UUID}"));
     host
 }
 
 /// Returns the systemd units and mdevctl definitions that the earlier owners of the GPUs rely on.
-fn files_of_other_owners(host: &Host) -> Vec<(std::path::PathBuf, String)> {
+fn files_of_other_owners(host: &TestHost) -> Vec<(std::path::PathBuf, String)> {
     let is_owner_file = |path: &std::path::Path| {
         [UNIT_DIR, "etc/mdevctl.d"]
             .iter()
@@ -70,21 +73,21 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
     let log = host.driver_log();
     let all_files = host.files();
     let shown = host
-        .ok("adopt")
-        .prints(&format!("uuid = \"{UUID}\""))
-        .prints("Nothing was changed")
+        .run_ok("adopt")
+        .stdout_has(&format!("uuid = \"{UUID}\""))
+        .stdout_has("Nothing was changed")
         .stdout;
     assert!(host.files() == all_files, "{shown}");
 
-    let _daemon = Daemon::start(&host, "", "no config");
+    let _daemon = DaemonProcess::start(&host, "", "no config");
     let owners = json!([
         format!("nvidia-mdev@{UUID}.service"),
         "nvidia-mig-manager.service",
         format!("nvidia-sriov-{MIG_GPU}.service")
     ]);
     assert_eq!(
-        host.ok("adopt --yes --json")
-            .says("systemctl enable -- vgpuctl.service")
+        host.run_ok("adopt --yes --json")
+            .stderr_has("systemctl enable -- vgpuctl.service")
             .json()["owners"],
         owners
     );
@@ -100,29 +103,33 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
         )]
     );
     assert_eq!(
-        (host.driver_log(), &host.json("adopt --yes", 0)["changed"]),
+        (
+            host.driver_log(),
+            &host.run_json("adopt --yes", 0)["changed"]
+        ),
         (log, &json!(false))
     );
-    host.ok("__farewell")
-        .prints(&format!("0000:65:00.5  nvidia-697 {UUID}  render-1\n"));
+    host.run_ok("__farewell")
+        .stdout_has(&format!("0000:65:00.5  nvidia-697 {UUID}  render-1\n"));
 
-    host.ok("sim reboot");
-    host.ok("apply");
+    host.run_ok("sim reboot");
+    host.run_ok("apply");
     assert_eq!(listed_vgpus(&host), before);
     let log = host.driver_log();
-    host.ok("adopt --undo").prints("config.toml.handed-back-1");
+    host.run_ok("adopt --undo")
+        .stdout_has("config.toml.handed-back-1");
     assert_eq!(
         (
             files_of_other_owners(&host),
-            states(&host.json("apply", 0)),
+            gpu_states(&host.run_json("apply", 0)),
             host.driver_log()
         ),
         (owner_files, vec!["unmanaged"; 2], log)
     );
     assert_eq!(
         (
-            host.ok("__farewell").stdout.as_str(),
-            codes(&host.json("adopt --undo", 2))
+            host.run_ok("__farewell").stdout.as_str(),
+            problem_codes(&host.run_json("adopt --undo", 2))
         ),
         ("", vec!["not-adopted"])
     );
@@ -140,23 +147,23 @@ fn the_owners_stay_until_vgpuctl_can_take_their_place() {
     };
     for (config, status) in [
         ("[[".to_owned(), 2),
-        (retyped("nvidia-694"), 3),
+        (reference_with_sliced_type("nvidia-694"), 3),
         (definition(MIG_GPU, "unmanaged = true"), 2),
     ] {
         host.configure(&config);
         host.run("adopt --yes")
             .exits(status)
-            .prints("nothing was changed");
+            .stdout_has("nothing was changed");
     }
     host.configure("");
-    host.ok("sim reboot");
-    host.ok("sim fault fail enable-vfs");
+    host.run_ok("sim reboot");
+    host.run_ok("sim fault fail enable-vfs");
     host.run("adopt --yes")
         .exits(1)
-        .says("the other owners are still enabled");
+        .stderr_has("the other owners are still enabled");
     assert_eq!(enabled_unit_count(), 5);
-    host.ok("sim fault clear");
-    host.ok("adopt --yes");
+    host.run_ok("sim fault clear");
+    host.run_ok("adopt --yes");
     assert_eq!((enabled_unit_count(), listed_vgpus(&host).len()), (1, 6));
 }
 
@@ -169,8 +176,8 @@ fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_onl
         "etc/cron.d/gpus",
         "@reboot root /usr/lib/nvidia/sriov-manage -e ALL\n",
     );
-    host.ok("adopt --yes")
-        .says("cron.d/gpus seems to set GPUs up");
+    host.run_ok("adopt --yes")
+        .stderr_has("cron.d/gpus seems to set GPUs up");
     let added = fs::read_to_string(host.path("etc/vgpuctl/config.d/adopted.toml")).unwrap();
     assert!(
         added.contains(MIG_GPU)
@@ -181,22 +188,25 @@ fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_onl
         fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap(),
         existing_config
     );
-    Daemon::start(&host, "", CONVERGED);
+    DaemonProcess::start(&host, "", CONVERGED);
 }
 
 #[test]
 fn a_host_is_not_handed_back_to_owners_that_would_lose_a_guest_s_vgpu() {
     let host = host_set_up_by_ansible();
-    host.ok("sim delete-guest render-1");
-    host.ok("adopt --yes");
-    host.configure(&retyped("nvidia-696"));
-    host.ok("apply");
-    host.ok(&format!("sim start-guest render-2 --vgpu {UUID}"));
+    host.run_ok("sim delete-guest render-1");
+    host.run_ok("adopt --yes");
+    host.configure(&reference_with_sliced_type("nvidia-696"));
+    host.run_ok("apply");
+    host.run_ok(&format!("sim start-guest render-2 --vgpu {UUID}"));
     host.run("adopt --undo")
         .exits(3)
-        .says("guest render-2 claims it");
-    host.ok("sim delete-guest render-2");
-    assert_eq!(codes(&host.json("adopt --undo", 0)), ["layout-changed"; 2]);
+        .stderr_has("guest render-2 claims it");
+    host.run_ok("sim delete-guest render-2");
+    assert_eq!(
+        problem_codes(&host.run_json("adopt --undo", 0)),
+        ["layout-changed"; 2]
+    );
 }
 
 #[test]
@@ -207,17 +217,17 @@ fn nova_s_classes_are_kept() {
     host.write("nova.conf", one_type_conf);
     host.run("adopt --yes --nova-conf host/nova.conf")
         .exits(2)
-        .says("--nova-release");
-    host.ok("adopt --nova-conf host/nova.conf --nova-release 28")
-        .prints("nvidia-697 = \"VGPU\"");
+        .stderr_has("--nova-release");
+    host.run_ok("adopt --nova-conf host/nova.conf --nova-release 28")
+        .stdout_has("nvidia-697 = \"VGPU\"");
     host.write("nova.conf", format!("{one_type_conf}[devices]\nenabled_mdev_types = nvidia-697,nvidia-699\n[mdev_nvidia-699]\ndevice_addresses = 0000:17:00.7"));
-    host.ok("adopt --yes --nova-conf host/nova.conf");
-    host.ok("inventory")
-        .prints("17_00_4  CUSTOM_NVIDIA_700")
-        .prints("17_00_7  VGPU")
-        .prints("65_00_5  CUSTOM_HALF");
+    host.run_ok("adopt --yes --nova-conf host/nova.conf");
+    host.run_ok("inventory")
+        .stdout_has("17_00_4  CUSTOM_NVIDIA_700")
+        .stdout_has("17_00_7  VGPU")
+        .stdout_has("65_00_5  CUSTOM_HALF");
     assert_eq!(
-        host.json("adopt --yes --nova-conf host/nova.conf", 0)["changed"],
+        host.run_json("adopt --yes --nova-conf host/nova.conf", 0)["changed"],
         false
     );
 }
@@ -235,40 +245,43 @@ fn units_that_have_not_done_their_work_are_not_disabled() {
         ),
         ("nvidia-mig-manager.service", "no GPU has anything on it"),
     ] {
-        let host = Host::converged(
+        let host = TestHost::converged(
             "--interface vfio",
             &definition(SLICED_GPU, "equal_vgpus = 2"),
         );
-        host.ok("sim start-guest render-1 --vgpu 65:00.4");
+        host.run_ok("sim start-guest render-1 --vgpu 65:00.4");
         delete_config_and_state(&host);
         enable_unit(&host, "multi-user.target.wants", unit);
-        host.ok("sim reboot");
+        host.run_ok("sim reboot");
         let before = host.files();
         host.run("adopt --yes")
             .exits(2)
-            .says(text)
-            .says("and vgpuctl would not make it");
+            .stderr_has(text)
+            .stderr_has("and vgpuctl would not make it");
         assert!(host.files() == before);
     }
 }
 
 #[test]
 fn a_gpu_that_was_managed_before_the_adoption_is_not_handed_back() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.configure(&definition(SLICED_GPU, "equal_vgpus = 2"));
-    host.ok("unmanage 17:00.0");
+    host.run_ok("unmanage 17:00.0");
     enable_unit(
         &host,
         "multi-user.target.wants",
         &format!("nvidia-sriov-{MIG_GPU}.service"),
     );
-    host.ok("adopt --yes");
-    host.ok("cordon 17:00.4");
-    host.ok("adopt --undo")
-        .prints("No longer managed: 0000:17:00.0\n");
-    host.ok("sim reboot");
-    assert_eq!(states(&host.json("apply", 0)), ["unmanaged", "converged"]);
-    assert!(!host.ok("status").stdout.contains("cordoned"));
+    host.run_ok("adopt --yes");
+    host.run_ok("cordon 17:00.4");
+    host.run_ok("adopt --undo")
+        .stdout_has("No longer managed: 0000:17:00.0\n");
+    host.run_ok("sim reboot");
+    assert_eq!(
+        gpu_states(&host.run_json("apply", 0)),
+        ["unmanaged", "converged"]
+    );
+    assert!(!host.run_ok("status").stdout.contains("cordoned"));
 }
 
 #[test]
@@ -281,48 +294,51 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
         SLICED_GPU,
         "virtual_functions = [{ mdev_type = 697, index = 1 }]",
     ));
-    host.ok("adopt")
-        .prints("- 0000:65:00.0: remove vGPU")
-        .says("sets foo/bar")
-        .says("delete the mdevctl definition");
-    host.ok("adopt --yes");
-    host.ok("adopt --undo");
+    host.run_ok("adopt")
+        .stdout_has("- 0000:65:00.0: remove vGPU")
+        .stderr_has("sets foo/bar")
+        .stderr_has("delete the mdevctl definition");
+    host.run_ok("adopt --yes");
+    host.run_ok("adopt --undo");
     assert_eq!(
         fs::read_to_string(host.path(second_definition)).unwrap(),
         text
     );
 
-    let host = Host::converged("", &definition(MIG_GPU, "virtual_functions = []"));
+    let host = TestHost::converged("", &definition(MIG_GPU, "virtual_functions = []"));
     delete_config_and_state(&host);
     enable_unit(
         &host,
         "multi-user.target.wants",
         &format!("nvidia-sriov-manage@{MIG_GPU}.service"),
     );
-    assert_eq!(codes(&host.json("adopt --yes", 0)), ["layout-partial"]);
+    assert_eq!(
+        problem_codes(&host.run_json("adopt --yes", 0)),
+        ["layout-partial"]
+    );
     host.configure(&definition(MIG_GPU, "passthrough = true"));
-    host.ok("apply");
-    host.ok("sim start-guest whole --vgpu 17:00.0");
+    host.run_ok("apply");
+    host.run_ok("sim start-guest whole --vgpu 17:00.0");
     host.run("adopt --undo")
         .exits(3)
-        .says("the passthrough of 0000:17:00.0");
+        .stderr_has("the passthrough of 0000:17:00.0");
 }
 
 /// Returns a host on which something else has made these vGPUs on the GPU at 17:00.0.
-fn host_with_foreign_vgpus(init_arguments: &str, layout: &str) -> Host {
-    let host = Host::converged(init_arguments, &definition(MIG_GPU, layout));
+fn host_with_foreign_vgpus(init_arguments: &str, layout: &str) -> TestHost {
+    let host = TestHost::converged(init_arguments, &definition(MIG_GPU, layout));
     delete_config_and_state(&host);
     host
 }
 
 #[track_caller]
-fn assert_adoption_refused(host: &Host, options: &str, cause: &str) {
+fn assert_adoption_refused(host: &TestHost, options: &str, cause: &str) {
     let before = host.files();
     let output = host
         .run(&format!("adopt --yes --json {options}"))
         .exits(2)
-        .says(cause);
-    assert_eq!(codes(&output.json()), ["made-on-demand"]);
+        .stderr_has(cause);
+    assert_eq!(problem_codes(&output.json()), ["made-on-demand"]);
     assert!(host.files() == before);
 }
 
@@ -344,7 +360,7 @@ fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
         assert_adoption_refused(&host, options, "`vgpus = { nvidia-694 = 8 }` fills the GPU");
         host.configure(&definition(MIG_GPU, "vgpus = { nvidia-694 = 8 }"));
         assert_eq!(
-            codes(&host.json(&format!("adopt --yes {options}"), 0)),
+            problem_codes(&host.run_json(&format!("adopt --yes {options}"), 0)),
             [""; 0]
         );
     }
@@ -373,7 +389,7 @@ fn a_gpu_on_which_nova_has_no_more_to_make_is_adopted() {
     let vfio = host_with_foreign_vgpus("--interface vfio", "vgpus = { nvidia-694 = 2 }");
     for host in [full, vfio] {
         host.write("etc/nova/nova.conf", NOVA_CONF_FOR_EVERY_PARENT);
-        host.ok("adopt --yes").prints("Adopted");
+        host.run_ok("adopt --yes").stdout_has("Adopted");
     }
     let host = host_with_foreign_vgpus("", "vgpus = { nvidia-694 = 1 }");
     host.write("etc/nova/nova.conf", "[devices");
@@ -383,8 +399,8 @@ fn a_gpu_on_which_nova_has_no_more_to_make_is_adopted() {
         format!("{NOVA_CONF_FOR_EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4"),
     );
     assert_adoption_refused(&host, "", "--nova-release");
-    host.ok("adopt --yes --nova-release 2025.1")
-        .prints("Adopted");
+    host.run_ok("adopt --yes --nova-release 2025.1")
+        .stdout_has("Adopted");
 }
 
 #[test]
@@ -405,5 +421,5 @@ fn a_platform_that_makes_its_own_vgpus_keeps_its_gpus() {
     }
     let host = host_with_foreign_vgpus("", "passthrough = true");
     host.write("var/lib/incus/server.crt", "");
-    host.ok("adopt --yes").prints("Adopted");
+    host.run_ok("adopt --yes").stdout_has("Adopted");
 }

@@ -11,16 +11,19 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Host, items};
-use crate::http::{Api, eventually};
-use crate::running::Daemon;
+use crate::harness::{TestHost, array_items};
+use crate::http::{TestApiClient, eventually};
+use crate::running::DaemonProcess;
 
 const CREATE_PARTITION: &str = "GpuCreatePartition";
 const SWITCH_MODE: &str = "GpuSwitchMode";
 
 /// Starts a daemon, waits for its first run, and connects to its socket.
-fn start_daemon(host: &Host) -> (Daemon, Api) {
-    (Daemon::start(host, "", " GPUs: "), Api::on_socket(host))
+fn start_daemon(host: &TestHost) -> (DaemonProcess, TestApiClient) {
+    (
+        DaemonProcess::start(host, "", " GPUs: "),
+        TestApiClient::on_socket(host),
+    )
 }
 
 /// Builds the properties of a job that creates this many partitions.
@@ -33,10 +36,10 @@ fn deployment_steps(job: &Value) -> &Value {
 }
 
 /// Counts the vGPUs of each GPU, as the command line reports them.
-fn vgpu_counts(host: &Host) -> Vec<usize> {
-    items(&host.json("status", 0)["gpus"])
+fn vgpu_counts(host: &TestHost) -> Vec<usize> {
+    array_items(&host.run_json("status", 0)["gpus"])
         .iter()
-        .map(|gpu| items(&gpu["vgpus"]).len())
+        .map(|gpu| array_items(&gpu["vgpus"]).len())
         .collect()
 }
 

@@ -7,13 +7,14 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::harness::{
-    Host, MIG_GPU, REFERENCE, SLICED_GPU, checkout, codes, definition, retyped, run, states,
+    MIG_GPU, REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, gpu_states, problem_codes,
+    reference_with_sliced_type, repository_root, run,
 };
 use crate::reference::{listed_vgpus, reference_mdevs};
 
 #[test]
 fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
-    let mut examples: Vec<_> = fs::read_dir(checkout().join("config"))
+    let mut examples: Vec<_> = fs::read_dir(repository_root().join("config"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect();
@@ -47,11 +48,11 @@ fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
 
 fn assert_converges(example: &Path, init_arguments: &str) {
     let name = format!("{} on {init_arguments}", example.display());
-    let host = Host::simulated(init_arguments);
+    let host = TestHost::simulated(init_arguments);
     let run_with_example =
         |verb: &str| run(host.command(verb).arg("--config").arg(example)).exits(0);
-    run_with_example("validate --offline").prints("The config is valid");
-    run_with_example("validate").prints("The config is valid");
+    run_with_example("validate --offline").stdout_has("The config is valid");
+    run_with_example("validate").stdout_has("The config is valid");
     // A pool of compute GPUs needs no VFs, and no GPU is partitioned before a share needs it.
     let has_work = !example.ends_with("shares.toml");
     assert_eq!(
@@ -60,7 +61,10 @@ fn assert_converges(example: &Path, init_arguments: &str) {
         "{name}"
     );
     let status = run_with_example("status --check --json").json();
-    assert!(states(&status).contains(&"converged"), "{name}: {status}");
+    assert!(
+        gpu_states(&status).contains(&"converged"),
+        "{name}: {status}"
+    );
     assert_eq!(
         run_with_example("apply --json").json()["changed"],
         false,
@@ -88,7 +92,7 @@ fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
         ("--config host/mine.toml", vec![("mine.toml", &combined)]),
         ("--config -", vec![("input", &combined)]),
     ] {
-        let host = Host::simulated("");
+        let host = TestHost::simulated("");
         host.write("input", "");
         for (path, text) in files {
             host.write(path, text);
@@ -96,31 +100,31 @@ fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
         let input = File::open(host.path("input")).unwrap();
         let mut command = host.command(&format!("apply --json {arguments}"));
         let report = run(command.stdin(input)).exits(0).json();
-        assert_eq!(states(&report), ["converged"; 2], "{arguments}");
+        assert_eq!(gpu_states(&report), ["converged"; 2], "{arguments}");
     }
 }
 
 #[test]
 fn all_problems_are_shown_in_one_pass_with_their_lines() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.configure(
         &(definition(MIG_GPU, "vgpus = { A100-40C = 1 }") + &definition(SLICED_GPU, "vgpu = {}")),
     );
     let output = host
         .run("validate")
         .exits(2)
-        .says("config.toml:3:")
-        .says("3 | vgpus = { A100-40C = 1 }");
+        .stderr_has("config.toml:3:")
+        .stderr_has("3 | vgpus = { A100-40C = 1 }");
     assert_eq!(
         output
-            .says("did you mean `A100D-40C`")
-            .says("config.toml:6:")
-            .says("`vgpus`")
+            .stderr_has("did you mean `A100D-40C`")
+            .stderr_has("config.toml:6:")
+            .stderr_has("`vgpus`")
             .stdout,
         ""
     );
 
-    let report = host.json("validate", 2);
+    let report = host.run_json("validate", 2);
     assert_eq!(report["valid"], false);
     let location = &report["problems"][0]["places"][0];
     assert_eq!(
@@ -131,10 +135,10 @@ fn all_problems_are_shown_in_one_pass_with_their_lines() {
 
 #[test]
 fn offline_validation_checks_only_what_needs_no_host() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     for (config, offline_status, online_status) in [
-        (REFERENCE.to_owned(), 0, 0),
-        (retyped("nvidia-6970"), 0, 2),
+        (REFERENCE_CONFIG.to_owned(), 0, 0),
+        (reference_with_sliced_type("nvidia-6970"), 0, 2),
         (definition(MIG_GPU, "vgpus = { A100D-40C = 3 }"), 0, 2),
         (definition("0000:99:00.0", "vgpus = {}"), 0, 2),
         (definition(MIG_GPU, "vgpus = {}").repeat(2), 2, 2),
@@ -146,7 +150,7 @@ fn offline_validation_checks_only_what_needs_no_host() {
             ("validate", online_status),
         ] {
             assert_eq!(
-                host.json(verb, status)["valid"],
+                host.run_json(verb, status)["valid"],
                 status == 0,
                 "{verb}: {config}"
             );
@@ -156,16 +160,19 @@ fn offline_validation_checks_only_what_needs_no_host() {
 
 #[test]
 fn the_plan_names_the_winning_definition_and_what_it_shadows() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let fleet = "[[vgpu_definitions]]\nmatch = { model = \"*a100*\" }\nequal_vgpus = 2\n";
     host.configure(&(fleet.to_owned() + &definition(SLICED_GPU, "passthrough = true")));
-    host.ok("plan").prints(
+    host.run_ok("plan").stdout_has(
         "at host/etc/vgpuctl/config.toml:4, which shadows host/etc/vgpuctl/config.toml:1\n",
     );
 }
 
 fn reference_padded_to(bytes: usize) -> String {
-    format!("{REFERENCE}#{}\n", "x".repeat(bytes - REFERENCE.len() - 2))
+    format!(
+        "{REFERENCE_CONFIG}#{}\n",
+        "x".repeat(bytes - REFERENCE_CONFIG.len() - 2)
+    )
 }
 
 fn definitions_for_other_hosts(count: usize) -> String {
@@ -180,20 +187,20 @@ fn definitions_for_other_hosts(count: usize) -> String {
 
 #[test]
 fn a_config_at_the_limits_is_accepted() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     for config in [
         reference_padded_to(1 << 20),
         definitions_for_other_hosts(1024),
     ] {
         host.configure(&config);
-        host.ok("validate --offline");
-        host.ok("validate");
+        host.run_ok("validate --offline");
+        host.run_ok("validate");
     }
 }
 
 #[test]
 fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     let log = host.driver_log();
     for (config, cause) in [
         (reference_padded_to((1 << 20) + 1), "1 MiB"),
@@ -218,7 +225,7 @@ fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
     ] {
         host.configure(&config);
         for verb in ["validate --offline", "plan", "apply"] {
-            let refused = host.run(verb).exits(2).says(cause);
+            let refused = host.run(verb).exits(2).stderr_has(cause);
             assert!(
                 refused.stderr.len() < 4096,
                 "the message buries its point: {refused}"
@@ -227,16 +234,16 @@ fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
         assert_eq!(host.driver_log(), log);
     }
     assert_eq!(
-        codes(&host.json("validate --config /dev/zero", 2)),
+        problem_codes(&host.run_json("validate --config /dev/zero", 2)),
         ["limit"]
     );
 }
 
 #[test]
 fn a_broken_config_costs_no_vgpu_at_the_next_boot() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.configure("[[vgpu_definitions]\n");
-    host.ok("sim reboot");
-    host.run("apply").exits(2).says("config.toml:1");
+    host.run_ok("sim reboot");
+    host.run("apply").exits(2).stderr_has("config.toml:1");
     assert_eq!(listed_vgpus(&host), reference_mdevs());
 }

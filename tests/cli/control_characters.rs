@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Host, Ran, definition};
+use crate::harness::{CommandOutput, TestHost, definition};
 use crate::import::import_yaml;
 
 /// The characters are a right-to-left override, an isolate, a C1 control sequence introducer, and
@@ -14,7 +14,7 @@ fn name_with_controls() -> String {
 }
 
 #[track_caller]
-fn assert_escaped(output: &Ran) {
+fn assert_escaped(output: &CommandOutput) {
     let printed = format!("{}{}", output.stdout, output.stderr);
     assert!(
         !printed.contains(CONTROL_CHARACTERS) && printed.to_lowercase().contains("202e"),
@@ -24,12 +24,12 @@ fn assert_escaped(output: &Ran) {
 
 #[test]
 fn a_guest_s_name_is_escaped_by_every_verb_and_kept_in_json() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "--gpu l40s@17:00.0",
         &definition("17:00.0", "vgpus = { L40S-12Q = 1 }"),
     );
-    host.ok("sim start-guest tenant --vgpu 17:00.4");
-    host.ok("sim stop-guest tenant");
+    host.run_ok("sim start-guest tenant --vgpu 17:00.4");
+    host.run_ok("sim stop-guest tenant");
     let domain = "etc/libvirt/qemu/tenant.xml";
     let xml = fs::read_to_string(host.path(domain)).unwrap();
     host.write(
@@ -55,44 +55,44 @@ fn a_guest_s_name_is_escaped_by_every_verb_and_kept_in_json() {
 
 #[test]
 fn a_line_of_a_config_or_an_import_is_escaped() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.configure(&format!(
         "host.stop_units = 1.5e # {}\n\"{}\" = 1",
         name_with_controls(),
         name_with_controls()
     ));
-    let validation = host.run("validate").exits(2).says("config.toml:1");
+    let validation = host.run("validate").exits(2).stderr_has("config.toml:1");
     assert!(!validation.stderr.contains(CONTROL_CHARACTERS));
     let yaml = "vgpu_definitions: [{pci_address: '17:00.0', \"a\\u202eb\": 1, mig_devices: {\"1g.10gb\\u202e\": 1}}]";
     let output = import_yaml(&host, "ansible", yaml).exits(0);
     assert_escaped(&output);
     host.configure(&output.stdout);
-    host.ok("validate");
+    host.run_ok("validate");
 }
 
 #[test]
 fn the_log_has_one_line_for_each_entry() {
-    let host = Host::simulated("--gpu t4@17:00.0");
+    let host = TestHost::simulated("--gpu t4@17:00.0");
     let nova = format!(
         "[nova]\nconfig_file = '/a.conf'\non_change = \"echo {}\\nforged\"\n",
         name_with_controls()
     );
     host.configure(&(definition("17:00.0", "equal_vgpus = 2") + &nova));
-    let output = host.ok("apply");
+    let output = host.run_ok("apply");
     assert_escaped(&output);
     assert!(!output.stderr.contains("\nforged"), "{output}");
 }
 
 #[test]
 fn the_stand_in_for_mdevctl_escapes_what_a_definition_holds() {
-    let host = Host::simulated("--gpu t4@17:00.0");
+    let host = TestHost::simulated("--gpu t4@17:00.0");
     let definition = serde_json::json!({"mdev_type": name_with_controls(), "start": "manual", "attrs": [{"a": name_with_controls()}]});
     host.write(
         "etc/mdevctl.d/0000:17:00.0/11111111-1111-4111-8111-111111111111",
         definition.to_string(),
     );
-    assert_escaped(&host.ok("mdevctl list --defined --verbose"));
-    let dumped = host.ok("mdevctl list --defined --dumpjson");
+    assert_escaped(&host.run_ok("mdevctl list --defined --verbose"));
+    let dumped = host.run_ok("mdevctl list --defined --dumpjson");
     assert_escaped(&dumped);
     assert!(dumped.json().to_string().contains(&name_with_controls()));
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::adopt::enable_unit;
-use crate::harness::{Host, REFERENCE, definition, each, items};
+use crate::harness::{REFERENCE_CONFIG, TestHost, array_items, definition, field_of_each};
 
 /// A check of `doctor` that has failed or warned.
 #[derive(Debug, PartialEq)]
@@ -14,15 +14,15 @@ struct FailingCheck {
 }
 
 /// Runs `doctor`, and returns the checks that fail or warn.
-fn failing_checks(host: &Host) -> Vec<FailingCheck> {
+fn failing_checks(host: &TestHost) -> Vec<FailingCheck> {
     let output = host.run("doctor --json");
     let checks = output.json()["checks"].take();
-    let has_failed = each(&checks, "result").contains(&"failed");
+    let has_failed = field_of_each(&checks, "result").contains(&"failed");
     output.exits(if has_failed { 1 } else { 0 });
     let mut failing = Vec::new();
-    for check in items(&checks) {
+    for check in array_items(&checks) {
         if check["result"] == "failed" || check["result"] == "warning" {
-            assert!(check["next_step"].is_string() && !items(&check["evidence"]).is_empty());
+            assert!(check["next_step"].is_string() && !array_items(&check["evidence"]).is_empty());
             failing.push(FailingCheck {
                 name: check["name"].as_str().unwrap().to_owned(),
                 json: check.to_string(),
@@ -34,14 +34,14 @@ fn failing_checks(host: &Host) -> Vec<FailingCheck> {
 
 #[test]
 fn a_healthy_host_passes_and_is_not_written_to() {
-    let host_with_guest = Host::reference();
-    host_with_guest.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
+    let host_with_guest = TestHost::with_reference_layout();
+    host_with_guest.run_ok("sim start-guest render-1 --vgpu 0000:17:00.4");
     for host in [
         host_with_guest,
-        Host::simulated(""),
-        Host::converged("--interface vfio", REFERENCE),
-        Host::simulated("--gpu t4@3b:00.0 --gpu gvt-g@00:02.0"),
-        Host::bare("--root"),
+        TestHost::simulated(""),
+        TestHost::converged("--interface vfio", REFERENCE_CONFIG),
+        TestHost::simulated("--gpu t4@3b:00.0 --gpu gvt-g@00:02.0"),
+        TestHost::empty("--root"),
     ] {
         let before = host.files();
         assert_eq!(failing_checks(&host), []);
@@ -55,7 +55,7 @@ fn each_fault_is_reported_by_its_own_check_alone() {
     let lose_mdev =
         format!("start-guest render-1 --vgpu 17:00.4; stop-guest render-1; write {mdev}/remove 1");
     let mut covered_checks = BTreeSet::new();
-    let mut assert_only_failing_check = |host: &Host, name: &'static str, text: &str| {
+    let mut assert_only_failing_check = |host: &TestHost, name: &'static str, text: &str| {
         let failing = failing_checks(host);
         assert!(
             matches!(&failing[..], [check] if check.name == name && check.json.contains(text)),
@@ -133,27 +133,27 @@ fn each_fault_is_reported_by_its_own_check_alone() {
         ),
         (&lose_mdev, "guest-devices", "guest render-1 names"),
     ] {
-        let host = Host::reference();
+        let host = TestHost::with_reference_layout();
         for command in commands.split("; ") {
-            host.ok(&format!("sim {command}"));
+            host.run_ok(&format!("sim {command}"));
         }
         assert_only_failing_check(&host, name, text);
     }
 
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     enable_unit(
         &host,
         "multi-user.target.wants",
         "pve-nvidia-sriov@ALL.service",
     );
     assert_only_failing_check(&host, "rival-units", "pve-nvidia-sriov@ALL.service");
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.write(
         "etc/mdevctl.d/0000:17:00.4/11111111-1111-1111-1111-111111111111",
         "",
     );
     assert_only_failing_check(&host, "libvirt-mdevctl", "hides every definition");
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     enable_unit(&host, "multi-user.target.wants", "site.service");
     host.write(
         "etc/systemd/system/site.service",
@@ -161,60 +161,64 @@ fn each_fault_is_reported_by_its_own_check_alone() {
     );
     host.write("opt/gpus.sh", "/usr/lib/nvidia/sriov-manage -e ALL");
     assert_only_failing_check(&host, "rival-units", "opt/gpus.sh");
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.configure("[[");
     assert_only_failing_check(&host, "config", "config.toml:1");
     assert_only_failing_check(
-        &Host::simulated("--interface compute"),
+        &TestHost::simulated("--interface compute"),
         "driver",
         "makes no vGPUs",
     );
     let without_instances = definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
     assert_only_failing_check(
-        &Host::converged("", &without_instances),
+        &TestHost::converged("", &without_instances),
         "vgpu-types",
         "no MIG instance",
     );
 
     let host_with_short_deadline =
-        Host::converged("", &format!("{REFERENCE}[host]\ndeadline = 30"));
-    host_with_short_deadline.configure(&format!("{REFERENCE}[host]\ndeadline = 10"));
+        TestHost::converged("", &format!("{REFERENCE_CONFIG}[host]\ndeadline = 30"));
+    host_with_short_deadline.configure(&format!("{REFERENCE_CONFIG}[host]\ndeadline = 10"));
     assert_only_failing_check(&host_with_short_deadline, "persistence-mode", "can take 6s");
-    host_with_short_deadline.ok("sim set persistence-mode");
+    host_with_short_deadline.run_ok("sim set persistence-mode");
     assert_eq!(failing_checks(&host_with_short_deadline), []);
-    let host = Host::simulated("--interface vfio");
-    host.ok("sim set libvirt 9.6.0 --qemu 8.2.2");
+    let host = TestHost::simulated("--interface vfio");
+    host.run_ok("sim set libvirt 9.6.0 --qemu 8.2.2");
     assert_only_failing_check(&host, "libvirt-version", "libvirt 9.6.0 starts no guest");
 
-    let (host, _daemon, _) = crate::pools::lab("--interface compute --gpu t4@0000:3b:00.0", "");
-    host.ok("share create a --percent 5 --memory 1GiB");
+    let (host, _daemon, _) =
+        crate::pools::start_lab_pool("--interface compute --gpu t4@0000:3b:00.0", "");
+    host.run_ok("share create a --percent 5 --memory 1GiB");
     // Without the pause, the daemon would report the share as well.
-    host.ok("pause");
-    host.ok("sim fault no-mps");
+    host.run_ok("pause");
+    host.run_ok("sim fault no-mps");
     assert_only_failing_check(&host, "shares", "MPS does not run on 0000:3b:00.0");
 
-    let (host, _daemon, _) = crate::pools::lab("", "");
-    host.ok("sim fault fail create-vgpu");
+    let (host, _daemon, _) = crate::pools::start_lab_pool("", "");
+    host.run_ok("sim fault fail create-vgpu");
     host.run("partition create a --memory 20").exits(1);
-    host.ok("sim fault clear");
-    host.ok("apply");
+    host.run_ok("sim fault clear");
+    host.run_ok("apply");
     assert_only_failing_check(&host, "pools", "1 partition in error");
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.write("var/lib/vgpuctl/gpus/0000:17:00.0.json", "");
     assert_only_failing_check(&host, "stored-state", "0000:17:00.0.json is damaged");
 
-    let all_checks = Host::simulated("").json("doctor", 0)["checks"].take();
+    let all_checks = TestHost::simulated("").run_json("doctor", 0)["checks"].take();
     assert_eq!(
         covered_checks,
-        each(&all_checks, "name").into_iter().collect()
+        field_of_each(&all_checks, "name").into_iter().collect()
     );
 }
 
 #[test]
 fn a_unit_that_may_be_stopped_is_no_blocker() {
-    let host = Host::converged("", &format!("{REFERENCE}[host]\nstop_units = 'dcgm'"));
-    host.ok("sim start-process nv-hostengine --gpu 17:00.0 --unit dcgm.service");
-    host.ok("doctor").prints("ok       sriov-blockers");
+    let host = TestHost::converged(
+        "",
+        &format!("{REFERENCE_CONFIG}[host]\nstop_units = 'dcgm'"),
+    );
+    host.run_ok("sim start-process nv-hostengine --gpu 17:00.0 --unit dcgm.service");
+    host.run_ok("doctor").stdout_has("ok       sriov-blockers");
 }
 
 #[test]
@@ -232,10 +236,10 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
         ("10.0.0 --qemu 8.2.2", true, None),
     ] {
         let config = format!("{vgpus}[nova]\nlive_migratable = {is_live_migratable}");
-        let host = Host::converged("--interface vfio --gpu l40s@17:00.0", &config);
-        host.ok("sim set libvirt 11.0.0 --qemu 10.0.0");
-        host.ok(&format!("sim set libvirt {versions}"));
-        host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
+        let host = TestHost::converged("--interface vfio --gpu l40s@17:00.0", &config);
+        host.run_ok("sim set libvirt 11.0.0 --qemu 10.0.0");
+        host.run_ok(&format!("sim set libvirt {versions}"));
+        host.write("etc/nova/nova.conf", host.run_ok("nova config").stdout);
         let failing = failing_checks(&host);
         match too_old {
             None => {
@@ -249,7 +253,7 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
                 );
                 // The tag in Nova's own file counts too.
                 host.configure(&vgpus);
-                host.nova_check("").exits(4).prints(text);
+                host.nova_check("").exits(4).stdout_has(text);
                 assert_eq!(failing_checks(&host), failing);
             }
         }

@@ -1,6 +1,6 @@
 //! What a new user meets first: `init`, the help, and the top of `status`.
 
-use crate::harness::{Host, codes, each, states};
+use crate::harness::{TestHost, field_of_each, gpu_states, problem_codes};
 
 const MODELS: [&str; 14] = [
     "a100-80gb",
@@ -30,8 +30,8 @@ fn init_s_config_applies_on_every_card_and_each_choice_in_it_is_valid() {
         .iter()
         .flat_map(|model| drivers.map(|driver| (model, driver)))
     {
-        let host = Host::simulated(&format!("--gpu {model}@17:00.0 {driver}"));
-        let config = host.ok("init").stdout;
+        let host = TestHost::simulated(&format!("--gpu {model}@17:00.0 {driver}"));
+        let config = host.run_ok("init").stdout;
         let (head, keys) = config
             .split_once("# Use one of the following keys.\n")
             .unwrap();
@@ -43,13 +43,13 @@ fn init_s_config_applies_on_every_card_and_each_choice_in_it_is_valid() {
         assert!(choices.len() >= 3, "{config}");
         for choice in &choices[1..] {
             host.configure(&format!("{head}{}", &choice[1..]));
-            host.ok("validate");
+            host.run_ok("validate");
         }
         host.configure(&config);
-        host.ok("apply");
-        let status = host.json("status --check", 0);
+        host.run_ok("apply");
+        let status = host.run_json("status --check", 0);
         assert!(
-            !each(&status["gpus"][0]["vgpus"], "type").is_empty(),
+            !field_of_each(&status["gpus"][0]["vgpus"], "type").is_empty(),
             "{config}"
         );
     }
@@ -57,82 +57,82 @@ fn init_s_config_applies_on_every_card_and_each_choice_in_it_is_valid() {
 
 #[test]
 fn init_puts_compute_gpus_in_a_pool() {
-    let host = Host::simulated("--interface compute --gpu t4@17:00.0 --gpu a100-80gb@65:00.0");
+    let host = TestHost::simulated("--interface compute --gpu t4@17:00.0 --gpu a100-80gb@65:00.0");
     let config = host
-        .ok("init")
-        .prints("#mig_devices = { \"1g.10gb\" = 7 }")
+        .run_ok("init")
+        .stdout_has("#mig_devices = { \"1g.10gb\" = 7 }")
         .stdout;
     host.configure(&config);
-    host.ok("apply");
+    host.run_ok("apply");
     assert_eq!(
-        each(&host.json("status", 0)["gpus"], "pool"),
+        field_of_each(&host.run_json("status", 0)["gpus"], "pool"),
         ["lab", "lab"]
     );
 }
 
 #[test]
 fn init_s_config_takes_nothing_from_a_host_that_is_set_up() {
-    let host = Host::reference();
-    host.configure(&host.ok("init").stdout);
-    let plan = host.json("plan --check", 0);
-    assert_eq!(states(&plan), ["converged", "converged"]);
+    let host = TestHost::with_reference_layout();
+    host.configure(&host.run_ok("init").stdout);
+    let plan = host.run_json("plan --check", 0);
+    assert_eq!(gpu_states(&plan), ["converged", "converged"]);
 
-    host.ok("unmanage 17:00.0");
-    host.ok("unmanage 65:00.0");
+    host.run_ok("unmanage 17:00.0");
+    host.run_ok("unmanage 65:00.0");
     let config = host
-        .ok("init")
-        .prints("`vgpuctl adopt` takes it over")
+        .run_ok("init")
+        .stdout_has("`vgpuctl adopt` takes it over")
         .stdout;
     assert!(!has_definition(&config), "{config}");
 }
 
 #[test]
 fn init_leaves_a_platform_its_gpus_and_prints_a_valid_config_with_no_gpu() {
-    let proxmox = Host::simulated("");
+    let proxmox = TestHost::simulated("");
     proxmox.write("usr/bin/pveversion", "");
     for (host, remark) in [
         (proxmox, "is left to Proxmox VE"),
-        (Host::bare("--root"), "has no GPU"),
+        (TestHost::empty("--root"), "has no GPU"),
     ] {
-        let config = host.ok("init").prints(remark).stdout;
+        let config = host.run_ok("init").stdout_has(remark).stdout;
         assert!(!has_definition(&config), "{config}");
         host.configure(&config);
-        host.ok("validate --offline");
+        host.run_ok("validate --offline");
     }
 }
 
 #[test]
 fn status_opens_with_a_summary_and_shows_only_the_gpus_named() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     assert!(
-        host.ok("status")
+        host.run_ok("status")
             .stdout
             .starts_with("2 GPUs: 2 converged\n\n0000:17:00.0")
     );
-    host.ok("sim fault xid 79 --gpu 17:00.0");
+    host.run_ok("sim fault xid 79 --gpu 17:00.0");
     assert!(
-        host.ok("status")
+        host.run_ok("status")
             .stdout
             .starts_with("2 GPUs: 1 converged, 1 failed\n")
     );
-    let one = host.ok("status --check --gpu 65:00.0").stdout;
+    let one = host.run_ok("status --check --gpu 65:00.0").stdout;
     assert!(
         one.starts_with("1 GPU: 1 converged\n") && !one.contains("17:00.0"),
         "{one}"
     );
     host.run("status --check --gpu 17:00.0").exits(1);
     assert_eq!(
-        codes(&host.json("status --gpu 65:00.0 --gpu 99:00.0", 2)),
+        problem_codes(&host.run_json("status --gpu 65:00.0 --gpu 99:00.0", 2)),
         ["gpu-missing"]
     );
 }
 
 #[test]
 fn the_help_groups_the_verbs_and_has_examples() {
-    let host = Host::bare("--root");
-    host.ok("--help")
-        .prints("Use a pool:\n  pool ")
-        .prints("$ vgpuctl pool devices");
-    host.ok("plan --help")
-        .prints("Example: vgpuctl plan --check");
+    let host = TestHost::empty("--root");
+    host.run_ok("--help")
+        .stdout_has("Use a pool:\n  pool ")
+        .stdout_has("$ vgpuctl pool devices");
+    host.run_ok("plan --help")
+        .stdout_has("Example: vgpuctl plan --check");
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_vgpuctl");
-pub const REFERENCE: &str = include_str!("../../config/reference.toml");
+pub const REFERENCE_CONFIG: &str = include_str!("../../config/reference.toml");
 /// The GPU that has MIG-backed vGPUs in the reference layout.
 pub const MIG_GPU: &str = "0000:17:00.0";
 /// The GPU that has time-sliced vGPUs in the reference layout.
@@ -25,15 +25,15 @@ pub const DEADLINE: Duration = Duration::from_secs(120);
 /// A simulated host or a fake root that belongs to one test.
 ///
 /// Commands run in a temporary directory, and the host's files are in its subdirectory `host`.
-pub struct Host {
+pub struct TestHost {
     temp_dir: TempDir,
     /// The flag that points the binary at the host is `--sim` or `--root`.
     host_flag: &'static str,
 }
 
-impl Host {
+impl TestHost {
     /// Creates an empty directory for `--sim` or `--root`.
-    pub fn bare(host_flag: &'static str) -> Self {
+    pub fn empty(host_flag: &'static str) -> Self {
         let temp_dir = TempDir::new().unwrap();
         fs::create_dir(temp_dir.path().join("host")).unwrap();
         Self {
@@ -43,8 +43,8 @@ impl Host {
     }
 
     pub fn simulated(init_arguments: &str) -> Self {
-        let host = Self::bare("--sim");
-        host.ok(&format!("sim init {init_arguments}"));
+        let host = Self::empty("--sim");
+        host.run_ok(&format!("sim init {init_arguments}"));
         host
     }
 
@@ -52,12 +52,12 @@ impl Host {
     pub fn converged(init_arguments: &str, config: &str) -> Self {
         let host = Self::simulated(init_arguments);
         host.configure(config);
-        host.ok("apply");
+        host.run_ok("apply");
         host
     }
 
-    pub fn reference() -> Self {
-        Self::converged("", REFERENCE)
+    pub fn with_reference_layout() -> Self {
+        Self::converged("", REFERENCE_CONFIG)
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
@@ -71,7 +71,7 @@ impl Host {
     }
 
     /// Deletes the copies from which vgpuctl repairs its stored files, other than the databases.
-    pub fn lose_copies(&self) {
+    pub fn delete_copies(&self) {
         for dir in [
             "var/lib/vgpuctl/copies.v1",
             "run/vgpuctl/copies.v1",
@@ -81,7 +81,7 @@ impl Host {
         }
     }
 
-    pub fn lose_databases(&self) {
+    pub fn delete_databases(&self) {
         for path in [
             "var/lib/vgpuctl/vgpuctl.db",
             "var/lib/vgpuctl/pools.db",
@@ -121,7 +121,7 @@ impl Host {
         command
     }
 
-    pub fn run(&self, arguments: &str) -> Ran {
+    pub fn run(&self, arguments: &str) -> CommandOutput {
         run(&mut self.command(arguments))
     }
 
@@ -132,17 +132,17 @@ impl Host {
         command
     }
 
-    pub fn nova_check(&self, arguments: &str) -> Ran {
+    pub fn nova_check(&self, arguments: &str) -> CommandOutput {
         run(&mut self.nova_check_command(arguments))
     }
 
     #[track_caller]
-    pub fn ok(&self, arguments: &str) -> Ran {
+    pub fn run_ok(&self, arguments: &str) -> CommandOutput {
         self.run(arguments).exits(0)
     }
 
     #[track_caller]
-    pub fn json(&self, arguments: &str, status: i32) -> Value {
+    pub fn run_json(&self, arguments: &str, status: i32) -> Value {
         self.run(&format!("--json {arguments}"))
             .exits(status)
             .json()
@@ -150,12 +150,12 @@ impl Host {
 
     /// Returns the simulator's record of the writes that reached its driver.
     pub fn driver_log(&self) -> Value {
-        self.json("sim log", 0)["changes"].take()
+        self.run_json("sim log", 0)["changes"].take()
     }
 
     #[track_caller]
     pub fn assert_no_harm(&self) {
-        assert_eq!(self.json("sim log", 0)["harm"], serde_json::json!([]));
+        assert_eq!(self.run_json("sim log", 0)["harm"], serde_json::json!([]));
     }
 
     /// Returns every path under the host, with the content of those that are regular files.
@@ -182,35 +182,35 @@ impl Host {
 }
 
 /// The exit status and the output of a command that has ended.
-pub struct Ran {
+pub struct CommandOutput {
     command: String,
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,
 }
 
-pub fn signal(pid: u32, signal: Signal) {
+pub fn send_signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
 }
 
-pub fn run(command: &mut Command) -> Ran {
+pub fn run(command: &mut Command) -> CommandOutput {
     let child = command
         .spawn()
         .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-    finish(child, format!("{command:?}"))
+    wait_for_output(child, format!("{command:?}"))
 }
 
 /// Waits for the child to end. If it outlasts `DEADLINE`, it is killed and the test fails.
-pub fn finish(child: Child, command: String) -> Ran {
+pub fn wait_for_output(child: Child, command: String) -> CommandOutput {
     let pid = child.id();
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
     let Ok(output) = receiver.recv_timeout(DEADLINE) else {
-        signal(pid, Signal::SIGKILL);
+        send_signal(pid, Signal::SIGKILL);
         panic!("{command} did not end");
     };
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran {
+    CommandOutput {
         command,
         status: output.status,
         stdout: text(output.stdout),
@@ -218,7 +218,7 @@ pub fn finish(child: Child, command: String) -> Ran {
     }
 }
 
-impl std::fmt::Display for Ran {
+impl std::fmt::Display for CommandOutput {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self {
             command,
@@ -233,7 +233,7 @@ impl std::fmt::Display for Ran {
     }
 }
 
-impl Ran {
+impl CommandOutput {
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
         assert_eq!(self.status.code(), Some(status), "{self}");
@@ -242,14 +242,14 @@ impl Ran {
 
     /// Asserts that stdout contains the text.
     #[track_caller]
-    pub fn prints(self, text: &str) -> Self {
+    pub fn stdout_has(self, text: &str) -> Self {
         assert!(self.stdout.contains(text), "stdout lacks:\n{text}\n{self}");
         self
     }
 
     /// Asserts that stderr contains the text.
     #[track_caller]
-    pub fn says(self, text: &str) -> Self {
+    pub fn stderr_has(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "stderr lacks:\n{text}\n{self}");
         self
     }
@@ -262,7 +262,7 @@ impl Ran {
 }
 
 #[track_caller]
-pub fn items(array: &Value) -> &[Value] {
+pub fn array_items(array: &Value) -> &[Value] {
     array
         .as_array()
         .unwrap_or_else(|| panic!("{array} is not an array"))
@@ -270,25 +270,25 @@ pub fn items(array: &Value) -> &[Value] {
 
 /// Returns one text field of each element of the array.
 #[track_caller]
-pub fn each<'a>(array: &'a Value, key: &str) -> Vec<&'a str> {
+pub fn field_of_each<'a>(array: &'a Value, key: &str) -> Vec<&'a str> {
     let field = |item: &'a Value| {
         item[key]
             .as_str()
             .unwrap_or_else(|| panic!("{item} has no text {key}"))
     };
-    items(array).iter().map(field).collect()
+    array_items(array).iter().map(field).collect()
 }
 
-pub fn states(report: &Value) -> Vec<&str> {
-    each(&report["gpus"], "state")
+pub fn gpu_states(report: &Value) -> Vec<&str> {
+    field_of_each(&report["gpus"], "state")
 }
 
 /// Returns the codes of the report's top-level problems, and then those of each GPU's problems.
-pub fn codes(report: &Value) -> Vec<&str> {
-    let mut all_codes = each(&report["problems"], "code");
+pub fn problem_codes(report: &Value) -> Vec<&str> {
+    let mut all_codes = field_of_each(&report["problems"], "code");
     if let Some(gpus) = report["gpus"].as_array() {
         for gpu in gpus {
-            all_codes.extend(each(&gpu["problems"], "code"));
+            all_codes.extend(field_of_each(&gpu["problems"], "code"));
         }
     }
     all_codes
@@ -299,11 +299,11 @@ pub fn definition(address: &str, body: &str) -> String {
 }
 
 /// Returns the reference config with another type on the time-sliced GPU.
-pub fn retyped(vgpu_type: &str) -> String {
-    assert!(REFERENCE.contains("nvidia-697"));
-    REFERENCE.replace("nvidia-697", vgpu_type)
+pub fn reference_with_sliced_type(vgpu_type: &str) -> String {
+    assert!(REFERENCE_CONFIG.contains("nvidia-697"));
+    REFERENCE_CONFIG.replace("nvidia-697", vgpu_type)
 }
 
-pub fn checkout() -> &'static Path {
+pub fn repository_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }

@@ -2,19 +2,22 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, each, items, retyped};
-use crate::http::Api;
-use crate::running::{CONVERGED, Daemon};
+use crate::harness::{
+    MIG_GPU, REFERENCE_CONFIG, SLICED_GPU, TestHost, array_items, field_of_each,
+    reference_with_sliced_type,
+};
+use crate::http::TestApiClient;
+use crate::running::{CONVERGED, DaemonProcess};
 
-fn history_entries(host: &Host, options: &str) -> Value {
-    host.json(&format!("history {options}"), 0)["entries"].take()
+fn history_entries(host: &TestHost, options: &str) -> Value {
+    host.run_json(&format!("history {options}"), 0)["entries"].take()
 }
 
 #[test]
 fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
-    let host = Host::simulated("");
-    host.ok("history").prints("No change is on record.");
-    host.configure(REFERENCE);
+    let host = TestHost::simulated("");
+    host.run_ok("history").stdout_has("No change is on record.");
+    host.configure(REFERENCE_CONFIG);
     for verb in [
         "plan",
         "apply",
@@ -25,16 +28,16 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
         "resume",
         "reset 17:00.0",
     ] {
-        host.ok(verb);
+        host.run_ok(verb);
     }
-    host.configure(&retyped("nvidia-694"));
-    host.ok("sim fault fail create-vgpu --times 1");
+    host.configure(&reference_with_sliced_type("nvidia-694"));
+    host.run_ok("sim fault fail create-vgpu --times 1");
     host.run("apply").exits(1);
-    host.ok(&format!("unmanage {SLICED_GPU}"));
+    host.run_ok(&format!("unmanage {SLICED_GPU}"));
 
     let entries = history_entries(&host, "");
     assert_eq!(
-        each(&entries, "why"),
+        field_of_each(&entries, "why"),
         [
             "unmanage", "apply", "reset", "resume", "pause", "cordon", "apply", "apply"
         ]
@@ -42,7 +45,7 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
     assert_eq!(
         (
             &entries[1]["outcome"],
-            each(&entries[1]["problems"], "code")
+            field_of_each(&entries[1]["problems"], "code")
         ),
         (&json!("failed"), vec!["driver-refused"])
     );
@@ -51,7 +54,9 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
         .unwrap()
         .name;
     assert!(
-        each(&entries, "who").iter().all(|who| who.ends_with(&user)),
+        field_of_each(&entries, "who")
+            .iter()
+            .all(|who| who.ends_with(&user)),
         "{entries}"
     );
     let oldest = &entries[7];
@@ -59,7 +64,7 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
         (
             &oldest["gpu"],
             &oldest["outcome"],
-            items(&oldest["changes"]).len()
+            array_items(&oldest["changes"]).len()
         ),
         (&json!(MIG_GPU), &json!("done"), 10)
     );
@@ -70,60 +75,60 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
             .contains("config.toml:")
     );
     assert_eq!(
-        each(&history_entries(&host, "--gpu 17:00.0 --limit 1"), "why"),
+        field_of_each(&history_entries(&host, "--gpu 17:00.0 --limit 1"), "why"),
         ["reset"]
     );
-    host.ok("history --limit 2")
-        .prints("0000:65:00.0  unmanage, by ")
-        .prints("  forget the GPU\n")
-        .prints("failed");
+    host.run_ok("history --limit 2")
+        .stdout_has("0000:65:00.0  unmanage, by ")
+        .stdout_has("  forget the GPU\n")
+        .stdout_has("failed");
 }
 
 #[test]
 fn the_daemon_says_why_it_acted() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
-    let daemon = Daemon::start(&host, "", CONVERGED);
-    let api = Api::on_socket(&host);
-    host.configure(&retyped("nvidia-694"));
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
+    let daemon = DaemonProcess::start(&host, "", CONVERGED);
+    let api = TestApiClient::on_socket(&host);
+    host.configure(&reference_with_sliced_type("nvidia-694"));
     daemon.reload();
-    daemon.logs(CONVERGED);
-    host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
-    daemon.logs("create vGPU");
+    daemon.wait_for_log(CONVERGED);
+    host.run_ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
+    daemon.wait_for_log("create vGPU");
     host.configure("");
-    host.ok("apply");
+    host.run_ok("apply");
     let job = api.run_job(
         "GpuCreatePartition",
         json!({"partitionCount": 2, "gpus": [SLICED_GPU]}),
     );
 
-    let entries = api.get("/v1/history").is(200)["value"].take();
+    let entries = api.get("/v1/history").expect_status(200)["value"].take();
     assert_eq!(
-        each(&entries, "why"),
+        field_of_each(&entries, "why"),
         ["job", "repair", "reload", "start", "start"]
     );
     assert_eq!(
         (&entries[0]["job"], &entries[0]["who"]),
         (&job["jobId"], &job["createdBy"])
     );
-    assert_eq!(each(&entries, "who")[1..], ["daemon"; 4]);
+    assert_eq!(field_of_each(&entries, "who")[1..], ["daemon"; 4]);
     assert_eq!(history_entries(&host, ""), entries);
     let page = api
         .get(&format!(
             "/v1/history?gpu={SLICED_GPU}&before={}&limit=1",
             entries[0]["id"]
         ))
-        .is(200);
+        .expect_status(200);
     assert_eq!(page["value"], json!([entries[2]]));
 }
 
 #[test]
 fn a_run_that_was_killed_leaves_an_entry() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
-    host.ok("sim fault kill create-vgpu");
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
+    host.run_ok("sim fault kill create-vgpu");
     assert_eq!(host.run("apply").status.code(), None);
-    host.ok(&format!("history --gpu {SLICED_GPU}"))
-        .prints("unfinished")
-        .prints("0000:17:00.0: turn MIG mode on");
+    host.run_ok(&format!("history --gpu {SLICED_GPU}"))
+        .stdout_has("unfinished")
+        .stdout_has("0000:17:00.0: turn MIG mode on");
 }

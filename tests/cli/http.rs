@@ -8,13 +8,13 @@ use reqwest::Method;
 use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
 use serde_json::{Value, json};
 
-use crate::harness::{DEADLINE, Host, items};
-use crate::running::Daemon;
+use crate::harness::{DEADLINE, TestHost, array_items};
+use crate::running::DaemonProcess;
 
 pub const READER_TOKEN: &str = "reader-0123456789abcdef";
 pub const ADMIN_TOKEN: &str = "admin-0123456789abcdef";
 /// This config has both listeners, two clients with tokens, and two clients with certificates.
-pub const OVER_TCP: &str = r#"
+pub const TCP_API_CONFIG: &str = r#"
 [api]
 listen = "127.0.0.1:0"
 metrics_listen = "127.0.0.1:0"
@@ -31,33 +31,33 @@ clients = [
 "#;
 
 /// A client of the daemon's API, over its Unix socket or over TLS.
-pub struct Api {
+pub struct TestApiClient {
     client: Client,
-    pub base: String,
+    pub base_url: String,
     token: Option<String>,
 }
 
 #[derive(Debug)]
-pub struct Reply {
+pub struct HttpReply {
     pub status: u16,
     pub headers: reqwest::header::HeaderMap,
     pub text: String,
 }
 
-impl Reply {
+impl HttpReply {
     /// Asserts the HTTP status, and returns the JSON body.
     #[track_caller]
-    pub fn is(self, status: u16) -> Value {
+    pub fn expect_status(self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", self.text);
         serde_json::from_str(&self.text).unwrap()
     }
 
     /// Asserts that the body is the API's standard error with this code, and returns its message.
     #[track_caller]
-    pub fn refuses(self, status: u16, code: &str) -> String {
-        let error = self.is(status)["error"].take();
+    pub fn expect_error(self, status: u16, code: &str) -> String {
+        let error = self.expect_status(status)["error"].take();
         assert_eq!(
-            (&error["code"], &items(&error["details"])[0]["code"]),
+            (&error["code"], &array_items(&error["details"])[0]["code"]),
             (&json!(code), &json!(code)),
             "{error}"
         );
@@ -75,8 +75,8 @@ fn client_builder() -> ClientBuilder {
     Client::builder().no_proxy().timeout(DEADLINE)
 }
 
-impl Api {
-    pub fn on_socket(host: &Host) -> Self {
+impl TestApiClient {
+    pub fn on_socket(host: &TestHost) -> Self {
         let client = client_builder()
             .tls_certs_only([])
             .unix_socket(host.path("run/vgpuctl/api.sock"))
@@ -84,7 +84,7 @@ impl Api {
             .unwrap();
         Self {
             client,
-            base: "http://localhost".into(),
+            base_url: "http://localhost".into(),
             token: None,
         }
     }
@@ -96,40 +96,50 @@ impl Api {
         }
     }
 
-    pub fn send_keyed(&self, method: Method, route: &str, body: &Value, key: &str) -> Reply {
-        let request = self.client.request(method, format!("{}{route}", self.base));
+    pub fn send_with_idempotency_key(
+        &self,
+        method: Method,
+        route: &str,
+        body: &Value,
+        key: &str,
+    ) -> HttpReply {
+        let request = self
+            .client
+            .request(method, format!("{}{route}", self.base_url));
         let request = request
             .header("Idempotency-Key", key)
             .body(body.to_string());
         self.execute(request).unwrap()
     }
 
-    pub fn try_send(&self, method: Method, route: &str, body: &str) -> reqwest::Result<Reply> {
-        let request = self.client.request(method, format!("{}{route}", self.base));
+    pub fn try_send(&self, method: Method, route: &str, body: &str) -> reqwest::Result<HttpReply> {
+        let request = self
+            .client
+            .request(method, format!("{}{route}", self.base_url));
         self.execute(request.body(body.to_owned()))
     }
 
-    fn execute(&self, mut request: RequestBuilder) -> reqwest::Result<Reply> {
+    fn execute(&self, mut request: RequestBuilder) -> reqwest::Result<HttpReply> {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
         let response = request.send()?;
-        Ok(Reply {
+        Ok(HttpReply {
             status: response.status().as_u16(),
             headers: response.headers().clone(),
             text: response.text()?,
         })
     }
 
-    pub fn send(&self, method: Method, route: &str, body: &str) -> Reply {
+    pub fn send(&self, method: Method, route: &str, body: &str) -> HttpReply {
         self.try_send(method, route, body).unwrap()
     }
 
-    pub fn get(&self, route: &str) -> Reply {
+    pub fn get(&self, route: &str) -> HttpReply {
         self.send(Method::GET, route, "")
     }
 
-    pub fn put_job(&self, job_type: &str, properties: Value) -> Reply {
+    pub fn put_job(&self, job_type: &str, properties: Value) -> HttpReply {
         self.send(
             Method::PUT,
             &format!("/v1/jobs/{job_type}"),
@@ -139,9 +149,10 @@ impl Api {
 
     /// Waits for the job to end, and returns its properties.
     #[track_caller]
-    pub fn outcome(&self, job: &Value) -> Value {
+    pub fn wait_for_job(&self, job: &Value) -> Value {
         eventually(|| {
-            let properties = self.get(job["id"].as_str().unwrap()).is(200)["properties"].take();
+            let properties =
+                self.get(job["id"].as_str().unwrap()).expect_status(200)["properties"].take();
             if properties["status"] == "InProgress" {
                 Err(properties)
             } else {
@@ -152,7 +163,7 @@ impl Api {
 
     #[track_caller]
     pub fn run_job(&self, job_type: &str, properties: Value) -> Value {
-        self.outcome(&self.put_job(job_type, properties).is(201))
+        self.wait_for_job(&self.put_job(job_type, properties).expect_status(201))
     }
 }
 
@@ -170,9 +181,9 @@ pub fn eventually<T, E: std::fmt::Display>(mut attempt: impl FnMut() -> Result<T
 }
 
 /// A certificate authority that issues the certificates of the daemon and of its clients.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct CertificateAuthority(CertifiedIssuer<'static, KeyPair>);
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new() -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -203,7 +214,7 @@ impl Authority {
     }
 
     /// Writes the files that `TCP_API_CONFIG` names.
-    pub fn equip(&self, host: &Host) {
+    pub fn write_tls_files(&self, host: &TestHost) {
         let (certificate, key) = self.issue("gpu01", &["127.0.0.1"], 4000);
         for (name, text) in [
             ("server.pem", certificate),
@@ -222,7 +233,11 @@ impl Authority {
     }
 
     /// Returns a client that trusts this authority, and presents the certificate if one is given.
-    pub fn client(&self, base: &str, certificate_and_key: Option<(String, String)>) -> Api {
+    pub fn client(
+        &self,
+        base: &str,
+        certificate_and_key: Option<(String, String)>,
+    ) -> TestApiClient {
         let root = reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap();
         let mut builder = client_builder().tls_certs_only([root]);
         if let Some((certificate, key)) = certificate_and_key {
@@ -230,35 +245,35 @@ impl Authority {
             builder = builder.identity(identity);
         }
         let client = builder.build().unwrap();
-        Api {
+        TestApiClient {
             client,
-            base: base.to_owned(),
+            base_url: base.to_owned(),
             token: None,
         }
     }
 }
 
 /// A daemon that serves its API over TCP with `TCP_API_CONFIG`, and has finished its first run.
-pub struct Served {
-    _daemon: Daemon,
-    pub authority: Authority,
+pub struct TcpDaemon {
+    _daemon: DaemonProcess,
+    pub authority: CertificateAuthority,
     pub api_url: String,
     pub metrics_url: String,
 }
 
-impl Served {
-    pub fn start(host: &Host, definitions: &str) -> Self {
-        let authority = Authority::new();
-        authority.equip(host);
-        host.configure(&format!("{definitions}{OVER_TCP}"));
-        let daemon = Daemon::start(host, "", "simulated host");
+impl TcpDaemon {
+    pub fn start(host: &TestHost, definitions: &str) -> Self {
+        let authority = CertificateAuthority::new();
+        authority.write_tls_files(host);
+        host.configure(&format!("{definitions}{TCP_API_CONFIG}"));
+        let daemon = DaemonProcess::start(host, "", "simulated host");
         let logged_url = |prefix| {
-            let log = daemon.logs(prefix);
+            let log = daemon.wait_for_log(prefix);
             log.split_whitespace().last().unwrap().to_owned()
         };
         let api_url = logged_url("serving the API on");
         let metrics_url = logged_url("serving metrics on");
-        daemon.logs(" GPU");
+        daemon.wait_for_log(" GPU");
         Self {
             _daemon: daemon,
             authority,
@@ -268,7 +283,7 @@ impl Served {
     }
 
     /// Returns a client that has neither a token nor a certificate.
-    pub fn stranger(&self) -> Api {
+    pub fn anonymous_client(&self) -> TestApiClient {
         self.authority.client(&self.api_url, None)
     }
 }

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Host, REFERENCE, Ran, codes, definition, states};
+use crate::harness::{
+    CommandOutput, REFERENCE_CONFIG, TestHost, definition, gpu_states, problem_codes,
+};
 use crate::reference::{listed_vgpus, reference_mdevs};
 
 /// This Ansible variables file has the reference layout, among the other things that a real one has.
@@ -36,7 +38,7 @@ mig:
 "#;
 
 /// Writes the YAML to a file, and runs `import` on that file.
-pub fn import_yaml(host: &Host, arguments: &str, yaml: &str) -> Ran {
+pub fn import_yaml(host: &TestHost, arguments: &str, yaml: &str) -> CommandOutput {
     host.write("in.yaml", yaml);
     host.run(&format!("import {arguments} host/in.yaml"))
 }
@@ -50,24 +52,24 @@ fn the_role_s_variables_import_and_apply() {
         GROUP_VARS.replace("\n  ", "\n\u{a0}\u{a0}"),
         format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n")),
     ] {
-        let host = Host::simulated("");
+        let host = TestHost::simulated("");
         let output = import_yaml(&host, "ansible", &yaml)
             .exits(0)
-            .says("no place for vgpu_driver_url")
-            .says("`uuid` in card 1");
+            .stderr_has("no place for vgpu_driver_url")
+            .stderr_has("`uuid` in card 1");
         assert!(
             !output.to_string().contains("hunter2") && output.stdout.starts_with("# Note: "),
             "{output}"
         );
         host.configure(&output.stdout);
-        host.ok("apply");
+        host.run_ok("apply");
         assert_eq!(listed_vgpus(&host), reference_mdevs());
     }
 }
 
 #[test]
 fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let valid_card = "  - {pci_address: '0000:65:00.0', virtual_functions: []}\n";
     for (card, text) in [
         (
@@ -108,11 +110,11 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         );
         let output = import_yaml(&host, "ansible", &yaml)
             .exits(2)
-            .says(text)
-            .prints(text);
+            .stderr_has(text)
+            .stdout_has(text);
         host.configure(&output.stdout);
         assert_eq!(
-            states(&host.json("plan", 0)),
+            gpu_states(&host.run_json("plan", 0)),
             ["unmanaged", "pending"],
             "{output}"
         );
@@ -124,7 +126,9 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         (&"[".repeat(100_000), "not valid YAML"),
         (&"#".repeat(2 << 20), "larger than 1 MiB"),
     ] {
-        let output = import_yaml(&host, "ansible", yaml).exits(2).says(text);
+        let output = import_yaml(&host, "ansible", yaml)
+            .exits(2)
+            .stderr_has(text);
         assert!(
             output.stdout.is_empty() && !output.stderr.contains("hunter2"),
             "{output}"
@@ -135,16 +139,16 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
     let ansible_output = r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
     import_yaml(&host, "ansible", ansible_output)
         .exits(0)
-        .prints("0000:17:00.0");
+        .stdout_has("0000:17:00.0");
     import_yaml(&host, "ansible", &playbook)
         .exits(0)
-        .says("in.yaml:2: a key is given twice")
-        .prints("0000:65:00.0");
+        .stderr_has("in.yaml:2: a key is given twice")
+        .stdout_has("0000:65:00.0");
 }
 
 /// Deletes vgpuctl's config and stored files, so that another tool seems to have set the host up.
-pub fn delete_config_and_state(host: &Host) {
-    host.lose_copies();
+pub fn delete_config_and_state(host: &TestHost) {
+    host.delete_copies();
     for dir in ["var/lib/vgpuctl", "etc/vgpuctl"] {
         std::fs::remove_dir_all(host.path(dir)).unwrap();
     }
@@ -155,9 +159,9 @@ fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
     let first_gpu = |body| definition("17:00.0", body);
     let with_custom_uuid = "virtual_functions = [{ mdev_type = 697, index = 9, uuid = '11111111-1111-4111-8111-111111111111', params.a = 1 }]";
     for (init_arguments, config) in [
-        ("", REFERENCE.to_owned()),
-        ("--interface vfio", REFERENCE.to_owned()),
-        ("--driver 535", REFERENCE.to_owned()),
+        ("", REFERENCE_CONFIG.to_owned()),
+        ("--interface vfio", REFERENCE_CONFIG.to_owned()),
+        ("--driver 535", REFERENCE_CONFIG.to_owned()),
         (
             "",
             first_gpu(with_custom_uuid)
@@ -178,41 +182,41 @@ fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
             first_gpu("equal_vgpus = 4\nparams.frame_rate_limiter = 0"),
         ),
     ] {
-        let host = Host::converged(init_arguments, &config);
-        let before = host.json("status", 0)["gpus"].take();
+        let host = TestHost::converged(init_arguments, &config);
+        let before = host.run_json("status", 0)["gpus"].take();
         delete_config_and_state(&host);
-        let imported = host.json("import host", 0);
-        assert_eq!(codes(&imported), [""; 0]);
+        let imported = host.run_json("import host", 0);
+        assert_eq!(problem_codes(&imported), [""; 0]);
         host.configure(imported["config"].as_str().unwrap());
-        host.ok("plan --check");
-        host.ok("apply");
-        host.ok("sim reboot");
-        host.ok("apply");
-        assert_eq!(host.json("status", 0)["gpus"], before, "{imported:#}");
+        host.run_ok("plan --check");
+        host.run_ok("apply");
+        host.run_ok("sim reboot");
+        host.run_ok("apply");
+        assert_eq!(host.run_json("status", 0)["gpus"], before, "{imported:#}");
     }
 }
 
 #[test]
 fn import_host_says_what_is_only_defined_and_what_it_cannot_see() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     delete_config_and_state(&host);
-    host.ok("sim reboot");
+    host.run_ok("sim reboot");
     host.configure(
         &host
-            .ok("import host")
-            .says("is not as its mdevctl definitions say")
+            .run_ok("import host")
+            .stderr_has("is not as its mdevctl definitions say")
             .stdout,
     );
-    host.ok("apply");
+    host.run_ok("apply");
     assert_eq!(listed_vgpus(&host), reference_mdevs());
 
-    host.ok("sim fault hang query --gpu 17:00.0");
+    host.run_ok("sim fault hang query --gpu 17:00.0");
     host.run("import host")
         .exits(2)
-        .says("0000:17:00.0 is left out")
-        .prints("0000:65:00.0");
+        .stderr_has("0000:17:00.0 is left out")
+        .stdout_has("0000:65:00.0");
     assert_eq!(
-        Host::simulated("").json("import host", 0)["config"],
+        TestHost::simulated("").run_json("import host", 0)["config"],
         json!("")
     );
 }

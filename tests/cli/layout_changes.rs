@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use crate::harness::{
-    Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped, states,
+    MIG_GPU, REFERENCE_CONFIG, SLICED_GPU, TestHost, array_items, definition, field_of_each,
+    gpu_states, problem_codes, reference_with_sliced_type,
 };
 use crate::reference::{listed_vgpus, reference_mdevs};
 
@@ -29,14 +30,19 @@ fn each_situation_has_its_exit_statuses() {
     for (name, config, commands, expected) in [
         (
             "converged",
-            REFERENCE.to_owned(),
+            REFERENCE_CONFIG.to_owned(),
             &[START_GUEST][..],
             [0, 0, 0, 0, 0, 0],
         ),
-        ("pending", retyped("nvidia-694"), &[], [0, 4, 0, 4, 0, 0]),
+        (
+            "pending",
+            reference_with_sliced_type("nvidia-694"),
+            &[],
+            [0, 4, 0, 4, 0, 0],
+        ),
         (
             "blocked",
-            retyped("nvidia-694"),
+            reference_with_sliced_type("nvidia-694"),
             &[START_GUEST],
             [0, 3, 3, 3, 0, 3],
         ),
@@ -46,7 +52,12 @@ fn each_situation_has_its_exit_statuses() {
             &[START_GUEST],
             [0, 3, 3, 3, 0, 3],
         ),
-        ("invalid", retyped("nvidia-6970"), &[], [0, 2, 2, 2, 2, 2]),
+        (
+            "invalid",
+            reference_with_sliced_type("nvidia-6970"),
+            &[],
+            [0, 2, 2, 2, 2, 2],
+        ),
         ("not TOML", "[[".to_owned(), &[], [0, 2, 2, 2, 2, 2]),
         (
             "invalid and blocked",
@@ -67,9 +78,9 @@ fn each_situation_has_its_exit_statuses() {
             [0, 2, 2, 2, 2, 1],
         ),
     ] {
-        let host = Host::reference();
+        let host = TestHost::with_reference_layout();
         for command in commands {
-            host.ok(command);
+            host.run_ok(command);
         }
         host.configure(&config);
         let statuses = VERBS.map(|verb| {
@@ -84,19 +95,19 @@ fn each_situation_has_its_exit_statuses() {
 
 #[test]
 fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
-    let host = Host::reference();
-    host.ok(START_GUEST);
+    let host = TestHost::with_reference_layout();
+    host.run_ok(START_GUEST);
     host.configure(&config_for_both_gpus(
         "vgpus = { A100D-7-80C = 1 }",
         "vgpus = { A100D-80C = 1 }",
     ));
     host.run("plan")
         .exits(3)
-        .prints("guest render-1 is running");
+        .stdout_has("guest render-1 is running");
 
-    let report = host.json("apply", 3);
+    let report = host.run_json("apply", 3);
     assert_eq!(
-        (states(&report), codes(&report)),
+        (gpu_states(&report), problem_codes(&report)),
         (vec!["converged", "blocked"], vec!["device-held"])
     );
     assert_eq!(
@@ -105,53 +116,59 @@ fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
     );
     for field in ["message", "remedy"] {
         assert!(
-            each(&report["gpus"][1]["problems"], field)[0].contains("render-1"),
+            field_of_each(&report["gpus"][1]["problems"], field)[0].contains("render-1"),
             "{report}"
         );
     }
-    host.run("apply").exits(3).says("render-1");
+    host.run("apply").exits(3).stderr_has("render-1");
     assert_eq!(listed_vgpus(&host)[1..], reference_mdevs()[4..]);
 
-    host.ok("sim delete-guest render-1");
-    host.ok("apply");
+    host.run_ok("sim delete-guest render-1");
+    host.run_ok("apply");
     assert_eq!(
-        each(&host.json("status --check", 0)["gpus"][1]["vgpus"], "type"),
+        field_of_each(
+            &host.run_json("status --check", 0)["gpus"][1]["vgpus"],
+            "type"
+        ),
         ["nvidia-698"]
     );
 }
 
 #[test]
 fn only_a_stopped_guest_can_be_overruled_and_only_on_a_named_gpu() {
-    let host = Host::reference();
-    host.ok(START_GUEST);
-    host.configure(&retyped("nvidia-694"));
+    let host = TestHost::with_reference_layout();
+    host.run_ok(START_GUEST);
+    host.configure(&reference_with_sliced_type("nvidia-694"));
     let apply_ignoring_stopped = format!("apply --gpu {SLICED_GPU} --ignore-stopped-guests");
     host.run(&apply_ignoring_stopped).exits(3);
-    host.ok("sim stop-guest render-1");
-    host.run("apply").exits(3).says("render-1");
+    host.run_ok("sim stop-guest render-1");
+    host.run("apply").exits(3).stderr_has("render-1");
     host.run("apply --ignore-stopped-guests")
         .exits(2)
-        .says("--gpu");
+        .stderr_has("--gpu");
     assert_eq!(listed_vgpus(&host), reference_mdevs());
 
-    host.ok(&apply_ignoring_stopped.replace("apply", "plan"))
-        .prints("2 to remove");
-    host.ok(&apply_ignoring_stopped);
+    host.run_ok(&apply_ignoring_stopped.replace("apply", "plan"))
+        .stdout_has("2 to remove");
+    host.run_ok(&apply_ignoring_stopped);
     assert_eq!(listed_vgpus(&host)[4][1], "nvidia-694");
 }
 
 #[test]
 fn the_gpu_option_narrows_plan_and_apply() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
     for verb in ["plan", "apply"] {
-        let report = host.json(&format!("{verb} --gpu {SLICED_GPU}"), 0);
-        assert_eq!(each(&report["gpus"], "pci_address"), [SLICED_GPU]);
+        let report = host.run_json(&format!("{verb} --gpu {SLICED_GPU}"), 0);
+        assert_eq!(field_of_each(&report["gpus"], "pci_address"), [SLICED_GPU]);
         host.run(&format!("{verb} --gpu 0000:99:00.0"))
             .exits(2)
-            .says("there is no GPU at 0000:99:00.0");
+            .stderr_has("there is no GPU at 0000:99:00.0");
     }
-    assert_eq!(states(&host.json("status", 0)), ["pending", "converged"]);
+    assert_eq!(
+        gpu_states(&host.run_json("status", 0)),
+        ["pending", "converged"]
+    );
     assert!(!host.driver_log().to_string().contains(MIG_GPU));
     host.run(&format!("plan --check --gpu {SLICED_GPU}"))
         .exits(0);
@@ -168,55 +185,69 @@ fn status_shows_each_state() {
             &["unmanage 0000:65:00.0"],
             ["orphaned", "unmanaged"],
         ),
-        (retyped("nvidia-694"), &[], ["converged", "pending"]),
         (
-            retyped("nvidia-694"),
+            reference_with_sliced_type("nvidia-694"),
+            &[],
+            ["converged", "pending"],
+        ),
+        (
+            reference_with_sliced_type("nvidia-694"),
             &[START_GUEST],
             ["converged", "blocked"],
         ),
-        (retyped("nvidia-6970"), &[], ["converged", "invalid"]),
         (
-            REFERENCE.to_owned(),
+            reference_with_sliced_type("nvidia-6970"),
+            &[],
+            ["converged", "invalid"],
+        ),
+        (
+            REFERENCE_CONFIG.to_owned(),
             &["sim refit 0000:65:00.0"],
             ["pending", "missing"],
         ),
     ] {
-        let host = Host::reference();
+        let host = TestHost::with_reference_layout();
         host.configure(&config);
         for command in commands {
-            host.ok(command);
+            host.run_ok(command);
         }
-        assert_eq!(states(&host.json("status", 0)), expected);
-        let mut output = host.ok("status");
+        assert_eq!(gpu_states(&host.run_json("status", 0)), expected);
+        let mut output = host.run_ok("status");
         for state in expected {
-            output = output.prints(&format!("  {state}"));
+            output = output.stdout_has(&format!("  {state}"));
         }
     }
 }
 
 #[test]
 fn a_failure_shows_in_status_until_an_apply_succeeds() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
-    host.ok(&format!("sim fault fail create-vgpu --gpu {MIG_GPU}"));
-    assert_eq!(states(&host.json("apply", 1)), ["failed", "converged"]);
-    assert_eq!(states(&host.json("status", 0)), ["failed", "converged"]);
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
+    host.run_ok(&format!("sim fault fail create-vgpu --gpu {MIG_GPU}"));
+    assert_eq!(
+        gpu_states(&host.run_json("apply", 1)),
+        ["failed", "converged"]
+    );
+    assert_eq!(
+        gpu_states(&host.run_json("status", 0)),
+        ["failed", "converged"]
+    );
     host.run("status --check")
         .exits(1)
-        .prints("cannot create vGPU");
+        .stdout_has("cannot create vGPU");
 
-    host.ok("sim fault clear");
-    host.ok("apply");
-    host.ok("status --check");
+    host.run_ok("sim fault clear");
+    host.run_ok("apply");
+    host.run_ok("status --check");
 }
 
 #[test]
 fn reset_rebuilds_an_idle_gpu_and_refuses_a_busy_one() {
-    let host = Host::reference();
-    host.ok(START_GUEST);
-    let report = host.json(&format!("reset {MIG_GPU}"), 0);
-    assert_eq!(each(&report["gpus"], "pci_address"), [MIG_GPU]);
-    let actions = each(&report["gpus"][0]["steps"], "action");
+    let host = TestHost::with_reference_layout();
+    host.run_ok(START_GUEST);
+    let report = host.run_json(&format!("reset {MIG_GPU}"), 0);
+    assert_eq!(field_of_each(&report["gpus"], "pci_address"), [MIG_GPU]);
+    let actions = field_of_each(&report["gpus"][0]["steps"], "action");
     for action in [
         "remove_vgpu",
         "disable_vfs",
@@ -232,26 +263,26 @@ fn reset_rebuilds_an_idle_gpu_and_refuses_a_busy_one() {
     let log = host.driver_log();
     host.run(&format!("{reset} --ignore-stopped-guests"))
         .exits(3)
-        .says("render-1");
+        .stderr_has("render-1");
     assert_eq!(host.driver_log(), log);
-    host.ok("sim stop-guest render-1");
-    host.run(&reset).exits(3).says("render-1");
-    host.ok(&format!("{reset} --ignore-stopped-guests"));
-    host.ok("sim start-guest render-1");
+    host.run_ok("sim stop-guest render-1");
+    host.run(&reset).exits(3).stderr_has("render-1");
+    host.run_ok(&format!("{reset} --ignore-stopped-guests"));
+    host.run_ok("sim start-guest render-1");
 
-    Host::simulated("")
+    TestHost::simulated("")
         .run(&reset)
         .exits(2)
-        .says("has no layout to rebuild");
+        .stderr_has("has no layout to rebuild");
 }
 
 #[test]
 fn unmanage_forgets_a_gpu_and_leaves_its_devices() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.configure("");
     let log = host.driver_log();
     assert_eq!(
-        states(&host.json(&format!("unmanage {SLICED_GPU}"), 0)),
+        gpu_states(&host.run_json(&format!("unmanage {SLICED_GPU}"), 0)),
         ["unmanaged"]
     );
     assert_eq!(
@@ -259,24 +290,24 @@ fn unmanage_forgets_a_gpu_and_leaves_its_devices() {
         (log, reference_mdevs())
     );
 
-    host.ok("sim reboot");
-    host.ok("apply");
+    host.run_ok("sim reboot");
+    host.run_ok("apply");
     assert_eq!(listed_vgpus(&host), reference_mdevs()[..4]);
 }
 
 #[test]
 fn unmanage_removes_devices_when_asked_but_not_a_guest_s() {
-    let host = Host::reference();
-    host.ok(START_GUEST);
+    let host = TestHost::with_reference_layout();
+    host.run_ok(START_GUEST);
     host.run(&format!("unmanage {SLICED_GPU} --remove-devices"))
         .exits(3)
-        .says("render-1");
-    host.ok(&format!("unmanage {MIG_GPU} --remove-devices"))
-        .says("the config still selects 0000:17:00.0");
+        .stderr_has("render-1");
+    host.run_ok(&format!("unmanage {MIG_GPU} --remove-devices"))
+        .stderr_has("the config still selects 0000:17:00.0");
 
-    let gpu = host.json("status", 0)["gpus"][0].take();
+    let gpu = host.run_json("status", 0)["gpus"][0].take();
     assert_eq!(
-        (&gpu["vfs"], items(&gpu["mig_instances"]).len()),
+        (&gpu["vfs"], array_items(&gpu["mig_instances"]).len()),
         (&json!(0), 0)
     );
     assert_eq!(listed_vgpus(&host), reference_mdevs()[4..]);

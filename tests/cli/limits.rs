@@ -14,14 +14,14 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{BINARY, Host, MIG_GPU, Ran, codes, definition, run};
+use crate::harness::{BINARY, CommandOutput, MIG_GPU, TestHost, definition, problem_codes, run};
 
 const MIB: usize = 1 << 20;
 const CONFIG_FILE: &str = "etc/vgpuctl/config.toml";
 
 /// Builds a command that runs with 384 MiB of memory. The limit on CPU time only turns what would
 /// take hours into a failure.
-fn capped_command(host: &Host, flag: &str, arguments: &str) -> Command {
+fn capped_command(host: &TestHost, flag: &str, arguments: &str) -> Command {
     let mut command = host.program("/usr/bin/prlimit");
     command
         .env_clear()
@@ -33,7 +33,7 @@ fn capped_command(host: &Host, flag: &str, arguments: &str) -> Command {
     command
 }
 
-fn run_capped(host: &Host, arguments: &str) -> Ran {
+fn run_capped(host: &TestHost, arguments: &str) -> CommandOutput {
     run(&mut capped_command(host, "--sim", arguments))
 }
 
@@ -54,7 +54,7 @@ fn fill_one_mib(head: &str, piece: &str, tail: &str) -> String {
 
 /// Puts a FIFO, `/dev/zero` and a file of a terabyte at the path in turn.
 /// `check` gets the cause to expect.
-fn with_each_endless_file(host: &Host, relative: &str, check: impl Fn(&str)) {
+fn with_each_endless_file(host: &TestHost, relative: &str, check: impl Fn(&str)) {
     let path = host.path(relative);
     host.write(relative, "");
     File::create(&path).unwrap().set_len(1 << 40).unwrap();
@@ -69,7 +69,12 @@ fn with_each_endless_file(host: &Host, relative: &str, check: impl Fn(&str)) {
 }
 
 /// Writes one file, and links it so that it has `count` names.
-fn write_linked_files(host: &Host, count: usize, name: impl Fn(usize) -> String, content: &str) {
+fn write_linked_files(
+    host: &TestHost,
+    count: usize,
+    name: impl Fn(usize) -> String,
+    content: &str,
+) {
     host.write(&name(0), content);
     for n in 1..count {
         fs::hard_link(host.path(&name(0)), host.path(&name(n))).unwrap();
@@ -78,8 +83,8 @@ fn write_linked_files(host: &Host, count: usize, name: impl Fn(usize) -> String,
 
 /// Builds a host with `count` files in `config.d`. A `{n}` in the content becomes the file's
 /// number.
-fn host_with_drop_ins(count: usize, content: &str) -> Host {
-    let host = Host::simulated("");
+fn host_with_drop_ins(count: usize, content: &str) -> TestHost {
+    let host = TestHost::simulated("");
     let name = |n| format!("etc/vgpuctl/config.d/{n:04}.toml");
     write_linked_files(&host, count, name, content);
     if content.contains("{n}") {
@@ -92,16 +97,16 @@ fn host_with_drop_ins(count: usize, content: &str) -> Host {
 }
 
 /// Changes a stored JSON file, and deletes the copies from which it could be repaired.
-fn edit_json(host: &Host, relative: &str, change: impl FnOnce(&mut Value)) {
+fn edit_json(host: &TestHost, relative: &str, change: impl FnOnce(&mut Value)) {
     let mut value = serde_json::from_slice(&fs::read(host.path(relative)).unwrap()).unwrap();
     change(&mut value);
-    host.lose_copies();
+    host.delete_copies();
     host.write(relative, value.to_string());
 }
 
 #[test]
 fn the_cap_is_in_force() {
-    let host = Host::bare("--sim");
+    let host = TestHost::empty("--sim");
     let command = capped_command(&host, "--sim", "");
     let limits = command
         .get_args()
@@ -111,23 +116,23 @@ fn the_cap_is_in_force() {
         .args(limits)
         .args(["sh", "-c", "ulimit -d"]))
     .exits(0)
-    .prints("393216\n");
+    .stdout_has("393216\n");
 }
 
 #[test]
 fn an_endless_config_is_refused() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     with_each_endless_file(&host, CONFIG_FILE, |cause| {
         run_capped(&host, "plan")
             .exits(2)
-            .says(CONFIG_FILE)
-            .says(cause);
+            .stderr_has(CONFIG_FILE)
+            .stderr_has(cause);
     });
     for arguments in ["plan --config -", "import ansible -", "import mig-parted -"] {
         let mut command = capped_command(&host, "--sim", arguments);
         run(command.stdin(File::open("/dev/zero").unwrap()))
             .exits(2)
-            .says("<stdin> is larger than 1 MiB");
+            .stderr_has("<stdin> is larger than 1 MiB");
     }
 }
 
@@ -137,10 +142,10 @@ fn the_files_of_a_config_are_limited_together() {
     run_capped(&host_with_drop_ins(4, &comment), "plan").exits(0);
     run_capped(&host_with_drop_ins(1024, &comment), "plan")
         .exits(2)
-        .says("0004.toml the config is larger than 4 MiB");
+        .stderr_has("0004.toml the config is larger than 4 MiB");
     run_capped(&host_with_drop_ins(1025, ""), "plan")
         .exits(2)
-        .says("more than 1024 config files");
+        .stderr_has("more than 1024 config files");
     for (key, entry) in [
         ("pools", "[[pools]]\nname = 'p{n}'\ngpus = []"),
         ("domain_dirs", "host.domain_dirs = '/a'"),
@@ -152,7 +157,7 @@ fn the_files_of_a_config_are_limited_together() {
         let cause = format!("0256.toml, `{key}` has more than 256 entries");
         run_capped(&host_with_drop_ins(257, entry), "validate --offline")
             .exits(2)
-            .says(&cause);
+            .stderr_has(&cause);
     }
     let host = host_with_drop_ins(1, "nova.flavor_defaults.extra_specs.a = 1");
     host.configure(&join_numbered(256, |n| {
@@ -160,23 +165,23 @@ fn the_files_of_a_config_are_limited_together() {
     }));
     run_capped(&host, "validate --offline")
         .exits(2)
-        .says("`extra_specs` has more than 256 entries");
+        .stderr_has("`extra_specs` has more than 256 entries");
 }
 
 #[test]
 fn a_path_is_no_longer_than_linux_takes() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4095)));
     run_capped(&host, "validate --offline").exits(0);
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4096)));
     run_capped(&host, "validate --offline")
         .exits(2)
-        .says("a path of more than 4095 bytes");
+        .stderr_has("a path of more than 4095 bytes");
 }
 
 #[test]
 fn the_densest_toml_within_the_limit_is_read() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let dotted = format!("{{{}a=1}},", "a.".repeat(60));
     for (config, cause) in [
         (fill_one_mib("a=[", "1,", "]"), "unknown key `a`"),
@@ -201,7 +206,7 @@ fn the_densest_toml_within_the_limit_is_read() {
         ),
     ] {
         host.configure(&config);
-        run_capped(&host, "--json plan").exits(2).prints(cause);
+        run_capped(&host, "--json plan").exits(2).stdout_has(cause);
     }
 }
 
@@ -214,7 +219,7 @@ fn many_files_of_mistakes_give_a_bounded_report() {
     let report = run_capped(&host, "--json validate --offline")
         .exits(2)
         .json();
-    let unknown_keys = codes(&report)
+    let unknown_keys = problem_codes(&report)
         .into_iter()
         .filter(|code| *code == "unknown-key");
     assert_eq!(unknown_keys.count(), 100 + 1023);
@@ -229,23 +234,25 @@ fn one_uuid_given_very_often_is_refused() {
         "validate --offline",
     )
     .exits(2)
-    .says("is given twice");
+    .stderr_has("is given twice");
 }
 
 #[test]
 fn a_glob_of_many_stars_is_matched() {
-    let host = Host::simulated(&format!("--hostname {}", "a".repeat(60)));
+    let host = TestHost::simulated(&format!("--hostname {}", "a".repeat(60)));
     host.configure(&definition(
         MIG_GPU,
         &format!("hostname = '{}b'\nequal_vgpus = 2", "*a".repeat(30)),
     ));
-    run_capped(&host, "plan").exits(0).prints("Nothing to do");
+    run_capped(&host, "plan")
+        .exits(0)
+        .stdout_has("Nothing to do");
 }
 
 #[test]
 fn a_quoted_line_does_not_steer_the_terminal() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.configure("a = \u{9b}2J");
-    let refusal = run_capped(&host, "plan").exits(2).says("1 | a = ¿2J");
+    let refusal = run_capped(&host, "plan").exits(2).stderr_has("1 | a = ¿2J");
     assert!(!refusal.stderr.contains('\u{9b}'));
 }

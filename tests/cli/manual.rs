@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use regex_lite::Regex;
 
-use crate::harness::{BINARY, Host, checkout, run};
-use crate::running::Daemon;
+use crate::harness::{BINARY, TestHost, repository_root, run};
+use crate::running::DaemonProcess;
 
 const START_DAEMON: &str = " 2>daemon.log & sleep 1";
 
@@ -22,11 +22,11 @@ struct TranscriptStep {
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = ["docs", "docs/guides", "docs/reference"]
         .into_iter()
-        .flat_map(|dir| fs::read_dir(checkout().join(dir)).unwrap())
+        .flat_map(|dir| fs::read_dir(repository_root().join(dir)).unwrap())
         .map(|entry| entry.unwrap().path());
     let pages = docs
         .filter(|path| path.extension() == Some("md".as_ref()))
-        .chain(["README.md", "CHANGELOG.md"].map(|name| checkout().join(name)));
+        .chain(["README.md", "CHANGELOG.md"].map(|name| repository_root().join(name)));
     pages
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
         .collect()
@@ -71,9 +71,9 @@ fn mask_varying_text(text: &str) -> String {
 }
 
 fn check_transcript(steps: &[TranscriptStep]) {
-    let host = Host::bare("--sim");
+    let host = TestHost::empty("--sim");
     let mut daemon = None;
-    std::os::unix::fs::symlink(checkout().join("config"), host.path("../config")).unwrap();
+    std::os::unix::fs::symlink(repository_root().join("config"), host.path("../config")).unwrap();
     let path = format!(
         "{}:{}",
         Path::new(BINARY).parent().unwrap().display(),
@@ -89,7 +89,7 @@ fn check_transcript(steps: &[TranscriptStep]) {
         if let Some(name) = command.strip_prefix("cat ") {
             host.write(&format!("../{name}"), expected);
         } else if let Some(command) = command.strip_suffix(START_DAEMON) {
-            daemon = Some(Daemon::spawn(
+            daemon = Some(DaemonProcess::spawn(
                 shell.arg(format!("exec {command}")),
                 "converged",
             ));
@@ -123,7 +123,8 @@ fn check_transcript(steps: &[TranscriptStep]) {
 
 #[test]
 fn each_transcript_shows_what_its_commands_print() {
-    let readme = parse_transcript(&fs::read_to_string(checkout().join("README.md")).unwrap());
+    let readme =
+        parse_transcript(&fs::read_to_string(repository_root().join("README.md")).unwrap());
     let transcripts: Vec<_> = pages()
         .iter()
         .map(|(_, page)| parse_transcript(page))
@@ -142,14 +143,14 @@ fn each_transcript_shows_what_its_commands_print() {
 
 #[test]
 fn each_config_is_valid_and_each_command_line_has_only_options_that_exist() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let command_pattern = Regex::new(r"(?m)^(?:sudo )?vgpuctl ([^#|>\n]*)").unwrap();
     let mut config_count = 0;
     let mut command_count = 0;
     for (_, page) in pages() {
         for config in code_blocks(&page, "toml") {
             host.configure(config);
-            host.ok("validate --offline");
+            host.run_ok("validate --offline");
             config_count += 1;
         }
         for captures in code_blocks(&page, "sh")
@@ -166,7 +167,7 @@ fn each_config_is_valid_and_each_command_line_has_only_options_that_exist() {
                 .program(BINARY)
                 .args(format!("{sim_option} {arguments} --help").split_whitespace()))
             .exits(0)
-            .prints("Usage");
+            .stdout_has("Usage");
             command_count += 1;
         }
     }

@@ -6,12 +6,12 @@ mod sequences;
 mod simulated;
 mod test_host;
 
-use crate::harness::{Host, MIG_GPU, SLICED_GPU, definition, run};
-use crate::reference::VGPUS;
+use crate::harness::{MIG_GPU, SLICED_GPU, TestHost, definition, run};
+use crate::reference::REFERENCE_VGPUS;
 
 /// Lists the host's definitions with Debian's mdevctl. That program has its directory built in, so
 /// ours is mounted there, in a namespace of its own.
-fn definitions_listed_by_mdevctl(host: &Host) -> Vec<String> {
+fn definitions_listed_by_mdevctl(host: &TestHost) -> Vec<String> {
     let script = "mount --bind host/etc/mdevctl.d /etc/mdevctl.d && PATH=$PATH:/usr/sbin mdevctl list --defined";
     let listed = run(host.program("unshare").args(["-rm", "sh", "-c", script]));
     assert!(
@@ -39,15 +39,18 @@ fn expected_lines(vgpus: &[[&str; 3]]) -> Vec<String> {
 
 #[test]
 fn each_mdev_has_a_manual_definition_until_it_is_removed() {
-    let host = Host::reference();
-    assert_eq!(definitions_listed_by_mdevctl(&host), expected_lines(&VGPUS));
+    let host = TestHost::with_reference_layout();
+    assert_eq!(
+        definitions_listed_by_mdevctl(&host),
+        expected_lines(&REFERENCE_VGPUS)
+    );
 
     host.configure(
         &(definition(MIG_GPU, "vgpus = {}") + &definition(SLICED_GPU, "vgpus = { A100D-80C = 1 }")),
     );
-    host.ok("apply");
+    host.run_ok("apply");
     assert_eq!(
         definitions_listed_by_mdevctl(&host),
-        expected_lines(&[["0000:65:00.4", "nvidia-698", VGPUS[4][2]]])
+        expected_lines(&[["0000:65:00.4", "nvidia-698", REFERENCE_VGPUS[4][2]]])
     );
 }

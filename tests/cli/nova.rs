@@ -3,10 +3,12 @@
 
 use serde_json::json;
 
-use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, retyped};
+use crate::harness::{
+    REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, problem_codes, reference_with_sliced_type,
+};
 
-fn host_with_two_vgpus(init_arguments: &str, extra_config: &str) -> Host {
-    Host::converged(
+fn host_with_two_vgpus(init_arguments: &str, extra_config: &str) -> TestHost {
+    TestHost::converged(
         init_arguments,
         &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + extra_config),
     )
@@ -14,9 +16,9 @@ fn host_with_two_vgpus(init_arguments: &str, extra_config: &str) -> Host {
 
 #[test]
 fn the_reference_layout_gives_six_providers_and_a_section_for_each_type() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     assert_eq!(
-        host.ok("inventory").stdout,
+        host.run_ok("inventory").stdout,
         "\
 PROVIDER                RESOURCE CLASS     TOTAL
 gpu01_pci_0000_17_00_4  CUSTOM_NVIDIA_700  1
@@ -43,23 +45,23 @@ mdev_class = CUSTOM_NVIDIA_699
 device_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6
 mdev_class = CUSTOM_NVIDIA_700
 ";
-    assert_eq!(host.ok("nova config").stdout, conf);
-    assert_eq!(host.json("nova config", 0)["nova_conf"], conf);
+    assert_eq!(host.run_ok("nova config").stdout, conf);
+    assert_eq!(host.run_json("nova config", 0)["nova_conf"], conf);
 }
 
 /// Nova counts each VF that it is told of as room for a vGPU (Launchpad bug 2041519).
 #[test]
 fn only_vfs_that_have_a_vgpu_are_offered() {
     let host = host_with_two_vgpus("", "");
-    assert_eq!(host.json("status", 0)["gpus"][1]["vfs"], 20);
+    assert_eq!(host.run_json("status", 0)["gpus"][1]["vfs"], 20);
     let provider = json!({"traits": [], "inventories": {"CUSTOM_NVIDIA_697":
         {"total": 1, "reserved": 0, "min_unit": 1, "max_unit": 1, "step_size": 1, "allocation_ratio": 1.0}}});
     assert_eq!(
-        host.json("inventory", 0)["providers"],
+        host.run_json("inventory", 0)["providers"],
         json!({"gpu01_pci_0000_65_00_4": provider, "gpu01_pci_0000_65_00_5": provider})
     );
-    host.ok("nova config")
-        .prints("\ndevice_addresses = 0000:65:00.4,0000:65:00.5\n");
+    host.run_ok("nova config")
+        .stdout_has("\ndevice_addresses = 0000:65:00.4,0000:65:00.5\n");
 }
 
 /// Older releases ignore `mdev_class` when one type alone is enabled (Launchpad bug 1943934).
@@ -99,7 +101,7 @@ device_addresses = ffff:ff:1f.7
         ),
     ] {
         let printed = host_with_two_vgpus("", table)
-            .ok(&format!("nova config {flag}"))
+            .run_ok(&format!("nova config {flag}"))
             .stdout;
         assert_eq!(printed, expected, "{table} {flag}");
     }
@@ -113,27 +115,29 @@ fn the_node_is_the_flag_s_or_the_config_s_or_the_host_s_name() {
         ("[nova]\nnode = \"set\"", "--node cli", "cli"),
     ] {
         let host = host_with_two_vgpus("--hostname box", table);
-        host.ok(&format!("inventory {flag}"))
-            .prints(&format!("\n{node}_pci_0000_65_00_4 "));
+        host.run_ok(&format!("inventory {flag}"))
+            .stdout_has(&format!("\n{node}_pci_0000_65_00_4 "));
     }
 }
 
 #[test]
 fn only_what_exists_is_reported() {
-    let host = Host::reference();
-    let before = host.ok("inventory").stdout;
-    host.configure(&retyped("nvidia-694"));
-    assert_eq!(host.ok("inventory").stdout, before);
+    let host = TestHost::with_reference_layout();
+    let before = host.run_ok("inventory").stdout;
+    host.configure(&reference_with_sliced_type("nvidia-694"));
+    assert_eq!(host.run_ok("inventory").stdout, before);
 
-    host.ok("sim reboot");
+    host.run_ok("sim reboot");
     assert_eq!(
-        host.ok("inventory --json").says("do not exist now").json()["providers"],
+        host.run_ok("inventory --json")
+            .stderr_has("do not exist now")
+            .json()["providers"],
         json!({})
     );
     assert_eq!(
         host.run("nova config")
             .exits(1)
-            .says("do not exist now")
+            .stderr_has("do not exist now")
             .stdout,
         ""
     );
@@ -142,25 +146,29 @@ fn only_what_exists_is_reported() {
 #[test]
 fn under_vendor_vfio_the_gpu_is_the_provider_and_has_one_type() {
     let host = host_with_two_vgpus("--interface vfio", "");
-    let providers = host.json("inventory", 0)["providers"].take();
+    let providers = host.run_json("inventory", 0)["providers"].take();
     assert_eq!(
         providers["gpu01_0000:65:00.0"]["inventories"]["CUSTOM_NVIDIA_697"]["total"],
         2
     );
-    host.ok("nova config")
-        .prints("\n[pci]\nreport_in_placement = true\ndevice_spec = {\"address\":\"0000:65:00.4\"");
+    host.run_ok("nova config").stdout_has(
+        "\n[pci]\nreport_in_placement = true\ndevice_spec = {\"address\":\"0000:65:00.4\"",
+    );
     let controller = host
-        .ok("nova config --controller")
-        .prints("\nalias = ")
-        .prints("pci_in_placement = true");
+        .run_ok("nova config --controller")
+        .stdout_has("\nalias = ")
+        .stdout_has("pci_in_placement = true");
     assert!(!controller.stdout.contains("device_spec"));
     assert_eq!(
-        codes(&host.json("nova config --nova-release 30", 2)),
+        problem_codes(&host.run_json("nova config --nova-release 30", 2)),
         ["nova-unsupported"]
     );
 
-    let mixed = Host::converged("--interface vfio", REFERENCE);
-    assert_eq!(codes(&mixed.json("inventory", 2)), ["nova-mixed-types"]);
+    let mixed = TestHost::converged("--interface vfio", REFERENCE_CONFIG);
+    assert_eq!(
+        problem_codes(&mixed.run_json("inventory", 2)),
+        ["nova-mixed-types"]
+    );
 }
 
 #[test]
@@ -174,8 +182,8 @@ fn a_short_host_name_is_completed_as_libvirt_would() {
         ),
     ] {
         host.write("etc/hosts", hosts);
-        host.ok("nova provider-config")
-            .prints(&format!("name: \"{node}_pci_0000_65_00_4\"\n"));
+        host.run_ok("nova provider-config")
+            .stdout_has(&format!("name: \"{node}_pci_0000_65_00_4\"\n"));
     }
 }
 
@@ -184,12 +192,12 @@ fn planned_output_is_what_an_apply_then_gives() {
     let t4 = definition("3b:00.0", "vgpus = { T4-4Q = 2 }");
     let sliced = definition(SLICED_GPU, "equal_vgpus = 4");
     for (init_arguments, config) in [
-        ("", REFERENCE),
+        ("", REFERENCE_CONFIG),
         ("--driver 535", &sliced),
         ("--gpu t4@3b:00.0", &t4),
         ("--interface vfio", &sliced),
     ] {
-        let host = Host::simulated(init_arguments);
+        let host = TestHost::simulated(init_arguments);
         host.configure(config);
         let outputs = |flag| {
             [
@@ -198,11 +206,11 @@ fn planned_output_is_what_an_apply_then_gives() {
                 "nova provider-config",
                 "nova flavors",
             ]
-            .map(|verb| host.ok(&format!("{verb} {flag}")).stdout)
+            .map(|verb| host.run_ok(&format!("{verb} {flag}")).stdout)
         };
         let before = outputs("");
         let planned = outputs("--planned");
-        host.ok("apply");
+        host.run_ok("apply");
         assert!(
             planned == outputs("") && planned != before,
             "{init_arguments}: {planned:#?}"
@@ -212,21 +220,22 @@ fn planned_output_is_what_an_apply_then_gives() {
 
 #[test]
 fn planned_output_ignores_a_blocking_guest_but_not_an_invalid_config() {
-    let host = Host::reference();
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.configure(&retyped("nvidia-694"));
-    host.ok("nova config --planned").prints("[mdev_nvidia-694]");
-    host.configure(&retyped("nvidia-6940"));
+    let host = TestHost::with_reference_layout();
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.configure(&reference_with_sliced_type("nvidia-694"));
+    host.run_ok("nova config --planned")
+        .stdout_has("[mdev_nvidia-694]");
+    host.configure(&reference_with_sliced_type("nvidia-6940"));
     host.run("nova config --planned")
         .exits(2)
-        .says("nvidia-6940");
-    host.ok("nova config").prints("[mdev_nvidia-697]");
+        .stderr_has("nvidia-6940");
+    host.run_ok("nova config").stdout_has("[mdev_nvidia-697]");
 
-    let host_with_old_driver = Host::simulated("--driver 535");
-    host_with_old_driver.configure(REFERENCE);
+    let host_with_old_driver = TestHost::simulated("--driver 535");
+    host_with_old_driver.configure(REFERENCE_CONFIG);
     host_with_old_driver
-        .ok("nova provider-config --planned")
-        .says("only while MIG mode is on");
+        .run_ok("nova provider-config --planned")
+        .stderr_has("only while MIG mode is on");
 }
 
 #[test]
@@ -236,7 +245,7 @@ fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
     for (init_arguments, config, table, status, code) in [
         (
             "--interface vfio",
-            REFERENCE.to_owned(),
+            REFERENCE_CONFIG.to_owned(),
             "",
             2,
             "nova-mixed-types",
@@ -271,13 +280,14 @@ fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
         ),
         ("", sliced, "classes.A100D-40X = 'VGPU'", 0, "unknown-type"),
     ] {
-        let host = Host::simulated(init_arguments);
+        let host = TestHost::simulated(init_arguments);
         host.configure(&config);
-        assert_eq!(codes(&host.json("validate", 0)), [""; 0]);
+        assert_eq!(problem_codes(&host.run_json("validate", 0)), [""; 0]);
         host.configure(&format!("{config}[nova]\n{table}"));
-        let report = host.json("validate", status);
+        let report = host.run_json("validate", status);
         assert!(
-            codes(&report) == [code] && report["problems"][0]["places"][0]["line"].is_number(),
+            problem_codes(&report) == [code]
+                && report["problems"][0]["places"][0]["line"].is_number(),
             "{report:#}"
         );
         host.run("apply").exits(status);
@@ -290,7 +300,7 @@ fn a_flavor_has_the_sizes_of_its_entry_or_else_the_defaults() {
                   [[nova.flavors]]\ntype = 'A100D-40C'\nvcpus = 8\nextra_specs.b = 'x y'\n";
     let host = host_with_two_vgpus("", tables);
     assert_eq!(
-        host.ok("nova flavors").stdout,
+        host.run_ok("nova flavors").stdout,
         "openstack flavor create --ram 4096 --vcpus 8 --disk 40 --property 'a=1' --property 'b=x y' \
          --property 'resources:CUSTOM_NVIDIA_697=1' vgpu.a100d-40c\n"
     );
@@ -300,5 +310,5 @@ fn a_flavor_has_the_sizes_of_its_entry_or_else_the_defaults() {
     );
     host.run("nova flavors")
         .exits(2)
-        .says("two flavors would be called \"vgpu.a100d-40c\"");
+        .stderr_has("two flavors would be called \"vgpu.a100d-40c\"");
 }

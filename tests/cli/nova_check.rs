@@ -5,14 +5,14 @@ use std::net::TcpListener;
 
 use serde_json::json;
 
-use crate::fake_root::host_with;
-use crate::harness::{Host, Ran, codes, run};
+use crate::fake_root::host_with_mdev_parents;
+use crate::harness::{CommandOutput, TestHost, problem_codes, run};
 
 const SECRET: &str = "hunter2";
 
 #[test]
 fn nova_check_reads_the_files_that_nova_compute_reads_in_the_same_order() {
-    let host = host_with(&[]);
+    let host = host_with_mdev_parents(&[]);
     let files_read = |status| {
         let listed = host.nova_check("--json").exits(status).json()["files"].to_string();
         listed
@@ -65,8 +65,8 @@ fn nova_check_reads_the_files_that_nova_compute_reads_in_the_same_order() {
 
 #[test]
 fn nova_check_writes_nothing_and_quotes_no_secret_of_nova_conf() {
-    let host = Host::reference();
-    let generated = host.ok("nova config").stdout;
+    let host = TestHost::with_reference_layout();
+    let generated = host.run_ok("nova config").stdout;
     for (extra_conf, status) in [
         (String::new(), 0),
         (format!("[neutron]\npassword {SECRET}"), 4),
@@ -99,7 +99,7 @@ fn nova_check_writes_nothing_and_quotes_no_secret_of_nova_conf() {
         let output = host
             .nova_check("")
             .exits(status)
-            .prints("Placement: not checked");
+            .stdout_has("Placement: not checked");
         assert!(
             !output.to_string().contains(SECRET) && host.files() == before,
             "{output}"
@@ -113,16 +113,18 @@ fn under_kolla_a_stopped_guest_is_found_with_no_setting_and_the_fragment_has_its
         "var/lib/docker/volumes",
         "var/lib/containers/storage/volumes",
     ] {
-        let host = Host::reference();
-        host.ok("sim start-guest instance-0000002a --vgpu 0000:65:00.4");
-        host.ok("sim stop-guest instance-0000002a");
+        let host = TestHost::with_reference_layout();
+        host.run_ok("sim start-guest instance-0000002a --vgpu 0000:65:00.4");
+        host.run_ok("sim stop-guest instance-0000002a");
         let volume = host.path(&format!("{volumes}/nova_libvirt_qemu"));
         std::fs::create_dir_all(&volume).unwrap();
         std::fs::rename(host.path("etc/libvirt/qemu"), volume.join("_data")).unwrap();
-        host.run("reset 65:00.0").exits(3).says("instance-0000002a");
+        host.run("reset 65:00.0")
+            .exits(3)
+            .stderr_has("instance-0000002a");
         host.write("etc/kolla/nova-compute/nova.conf", "");
-        host.ok("nova config")
-            .says("<node_custom_config>/nova/<inventory_hostname>/nova-compute.conf");
+        host.run_ok("nova config")
+            .stderr_has("<node_custom_config>/nova/<inventory_hostname>/nova-compute.conf");
     }
 }
 
@@ -163,7 +165,7 @@ fn start_mock_server(replies: &[(&str, &str)]) -> String {
 }
 
 /// Runs `nova check` against this Keystone, and asserts that it fails without printing the secret.
-fn failing_check_against(host: &Host, url: &str, timeout: &str) -> Ran {
+fn failing_check_against(host: &TestHost, url: &str, timeout: &str) -> CommandOutput {
     let url = url.replace("://", &format!("://user:{SECRET}@"));
     let variables = [
         ("OS_AUTH_URL", &*url),
@@ -180,8 +182,8 @@ fn failing_check_against(host: &Host, url: &str, timeout: &str) -> Ran {
     output
 }
 
-fn host_with_empty_nova_conf() -> Host {
-    let host = Host::simulated("");
+fn host_with_empty_nova_conf() -> TestHost {
+    let host = TestHost::simulated("");
     host.write("etc/nova/nova.conf", "");
     host
 }
@@ -232,13 +234,13 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
             ("Placement at http://127", vec![token, reply]),
         ] {
             let output = failing_check_against(&host, &start_mock_server(&replies), "100")
-                .says(service)
-                .says(text);
-            assert_eq!(codes(&output.json()), [code]);
+                .stderr_has(service)
+                .stderr_has(text);
+            assert_eq!(problem_codes(&output.json()), [code]);
         }
     }
     failing_check_against(&host, &start_mock_server(&[]), "0.2")
-        .says("gave no answer within 200ms");
+        .stderr_has("gave no answer within 200ms");
 
     // The port belongs to the client's end of a connection, so nobody listens on it, and no other
     // process can start to.
@@ -249,7 +251,7 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
         &format!("http://{}", client.local_addr().unwrap()),
         "100",
     )
-    .says("cannot be reached: Connection refused");
+    .stderr_has("cannot be reached: Connection refused");
 }
 
 #[test]
@@ -294,7 +296,7 @@ fn a_mistake_in_clouds_yaml_is_located_and_never_quoted() {
         ),
     ] {
         host.write("etc/openstack/clouds.yaml", yaml);
-        let output = host.nova_check(arguments).exits(2).says(text);
+        let output = host.nova_check(arguments).exits(2).stderr_has(text);
         assert!(!output.to_string().contains(SECRET), "{output}");
     }
 }

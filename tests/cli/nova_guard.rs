@@ -1,20 +1,23 @@
 //! Tests that no file that vgpuctl writes stops nova-compute, or loses what the operator had.
 
-use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition};
+use crate::harness::{REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, problem_codes};
 use crate::nova_files::{
     NOVA_CONF_FILE, PROVIDER_CONFIG_FILE, nova_restart_count, read_host_file, with_nova_table,
 };
-use crate::running::Daemon;
+use crate::running::DaemonProcess;
 
 const OPERATOR_CONF: &str = "etc/nova/nova.conf";
 
 #[test]
 fn somebody_else_s_file_is_never_replaced() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     host.write(NOVA_CONF_FILE, "[database]\nconnection = x\n");
-    host.configure(&with_nova_table(REFERENCE));
+    host.configure(&with_nova_table(REFERENCE_CONFIG));
     for verb in ["validate", "apply"] {
-        assert_eq!(codes(&host.json(verb, 2)), ["nova-file-foreign"]);
+        assert_eq!(
+            problem_codes(&host.run_json(verb, 2)),
+            ["nova-file-foreign"]
+        );
     }
     assert_eq!(
         (
@@ -23,38 +26,38 @@ fn somebody_else_s_file_is_never_replaced() {
         ),
         ("[database]\nconnection = x\n", false)
     );
-    host.write(NOVA_CONF_FILE, host.ok("nova config").stdout);
-    host.ok("apply");
+    host.write(NOVA_CONF_FILE, host.run_ok("nova config").stdout);
+    host.run_ok("apply");
 }
 
 #[test]
 fn a_class_does_not_change_under_a_guest() {
-    let host = Host::reference();
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    let host = TestHost::with_reference_layout();
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
     host.write(
         "etc/nova/nova.conf",
         "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\ndevice_addresses = 0000:65:00.4",
     );
-    host.configure(&with_nova_table(REFERENCE));
+    host.configure(&with_nova_table(REFERENCE_CONFIG));
     host.run("apply")
         .exits(3)
-        .says("guest render-1 has it")
-        .says("\"nvidia-697\" = \"VGPU\"");
+        .stderr_has("guest render-1 has it")
+        .stderr_has("\"nvidia-697\" = \"VGPU\"");
     assert!(!host.path(NOVA_CONF_FILE).exists());
-    host.configure(&(with_nova_table(REFERENCE) + "classes.nvidia-697 = 'VGPU'"));
-    host.ok("apply");
+    host.configure(&(with_nova_table(REFERENCE_CONFIG) + "classes.nvidia-697 = 'VGPU'"));
+    host.run_ok("apply");
 
-    host.configure(&with_nova_table(REFERENCE));
+    host.configure(&with_nova_table(REFERENCE_CONFIG));
     host.run("plan")
         .exits(3)
-        .prints("would go from the class VGPU to CUSTOM_NVIDIA_697");
-    host.configure(&(with_nova_table(REFERENCE) + "[daemon]\nsettle = 0"));
-    let daemon = Daemon::start(&host, "", "would stop nova-compute");
-    host.ok("sim delete-guest render-1");
-    daemon.logs("does not tell Nova unasked");
+        .stdout_has("would go from the class VGPU to CUSTOM_NVIDIA_697");
+    host.configure(&(with_nova_table(REFERENCE_CONFIG) + "[daemon]\nsettle = 0"));
+    let daemon = DaemonProcess::start(&host, "", "would stop nova-compute");
+    host.run_ok("sim delete-guest render-1");
+    daemon.wait_for_log("does not tell Nova unasked");
     assert_eq!(nova_restart_count(&host), 1);
-    host.ok("apply");
-    daemon.logs("`on_change` has succeeded");
+    host.run_ok("apply");
+    daemon.wait_for_log("`on_change` has succeeded");
     assert!(read_host_file(&host, NOVA_CONF_FILE).contains("CUSTOM_NVIDIA_697"));
 }
 
@@ -70,29 +73,29 @@ fn a_guest_s_class_that_is_uncertain_has_to_be_named() {
         ("", "one that is not known", "classes.697 = 'VGPU'"),
         (one_type_conf, "name the `release`", "release = 29"),
     ] {
-        let host = Host::converged("", &two_equal_vgpus());
-        host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+        let host = TestHost::converged("", &two_equal_vgpus());
+        host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
         host.write(OPERATOR_CONF, operator_conf);
         host.configure(&with_nova_table(&two_equal_vgpus()));
-        host.run("apply").exits(3).says(text);
+        host.run("apply").exits(3).stderr_has(text);
         host.configure(&(with_nova_table(&two_equal_vgpus()) + fix));
-        host.ok("apply");
+        host.run_ok("apply");
 
         // A hard reboot undefines the domain for a moment.
-        host.ok("sim delete-guest render-1");
+        host.run_ok("sim delete-guest render-1");
         host.configure(&(with_nova_table(&two_equal_vgpus()) + "classes.697 = 'CUSTOM_NEW'"));
         host.run("apply")
             .exits(3)
-            .says("has not been idle for long");
+            .stderr_has("has not been idle for long");
     }
 }
 
 #[test]
 fn report_in_placement_is_never_turned_off_and_a_refused_config_changes_no_file() {
-    let host = Host::converged("--interface vfio", &with_nova_table(&two_equal_vgpus()));
+    let host = TestHost::converged("--interface vfio", &with_nova_table(&two_equal_vgpus()));
     let before = read_host_file(&host, NOVA_CONF_FILE);
     host.configure(&(with_nova_table(&two_equal_vgpus()) + "release = 29"));
-    assert_eq!(host.json("plan", 2)["files"], serde_json::json!([]));
+    assert_eq!(host.run_json("plan", 2)["files"], serde_json::json!([]));
     host.run("apply").exits(2);
     assert_eq!(
         (
@@ -103,15 +106,15 @@ fn report_in_placement_is_never_turned_off_and_a_refused_config_changes_no_file(
     );
 
     host.configure(&with_nova_table(&definition(SLICED_GPU, "vgpus = {}")));
-    host.ok("apply");
+    host.run_ok("apply");
     assert!(read_host_file(&host, NOVA_CONF_FILE).ends_with("\nreport_in_placement = true\n"));
 
     let hand_configured_host =
-        Host::converged("--interface vfio", &definition(SLICED_GPU, "vgpus = {}"));
+        TestHost::converged("--interface vfio", &definition(SLICED_GPU, "vgpus = {}"));
     hand_configured_host.write("etc/kolla/nova-compute/nova.conf", before);
     hand_configured_host
-        .ok("nova config")
-        .prints("\nreport_in_placement = true\n");
+        .run_ok("nova config")
+        .stdout_has("\nreport_in_placement = true\n");
 }
 
 #[test]
@@ -136,10 +139,10 @@ fn a_fragment_that_clashes_with_the_operator_s_files_is_not_written() {
             "listed twice",
         ),
     ] {
-        let host = Host::simulated(init_arguments);
+        let host = TestHost::simulated(init_arguments);
         host.write(path, operator_conf);
         host.configure(&with_nova_table(&two_equal_vgpus()));
-        host.run("apply").exits(2).says(text);
+        host.run("apply").exits(2).stderr_has(text);
         assert_eq!(
             (
                 host.path(NOVA_CONF_FILE).exists(),
@@ -152,18 +155,24 @@ fn a_fragment_that_clashes_with_the_operator_s_files_is_not_written() {
 
 #[test]
 fn an_unmanaged_gpu_that_nova_has_is_not_dropped_silently_or_under_a_guest() {
-    let host = Host::simulated("--gpu a100-80gb@65:00.0 --gpu t4@3b:00.0");
+    let host = TestHost::simulated("--gpu a100-80gb@65:00.0 --gpu t4@3b:00.0");
     let uuid = "11111111-1111-1111-1111-111111111111";
-    host.ok(&format!(
+    host.run_ok(&format!(
         "sim write /sys/class/mdev_bus/0000:3b:00.0/mdev_supported_types/nvidia-222/create {uuid}"
     ));
-    host.ok(&format!("sim start-guest desk-1 --vgpu {uuid}"));
+    host.run_ok(&format!("sim start-guest desk-1 --vgpu {uuid}"));
     host.write(
         OPERATOR_CONF,
         "[devices]\nenabled_mdev_types = nvidia-222\n[mdev_nvidia-222]\ndevice_addresses = 0000:3b:00.0",
     );
     host.configure(&with_nova_table(&two_equal_vgpus()));
-    assert_eq!(codes(&host.json("apply", 3)), ["nova-drops-gpu"]);
-    host.ok("sim delete-guest desk-1");
-    assert_eq!(codes(&host.json("apply", 0)), ["nova-drops-gpu"]);
+    assert_eq!(
+        problem_codes(&host.run_json("apply", 3)),
+        ["nova-drops-gpu"]
+    );
+    host.run_ok("sim delete-guest desk-1");
+    assert_eq!(
+        problem_codes(&host.run_json("apply", 0)),
+        ["nova-drops-gpu"]
+    );
 }

@@ -15,31 +15,34 @@ mod users;
 use reqwest::Method;
 use serde_json::Value;
 
-use crate::harness::Host;
-use crate::http::{Api, Reply};
-use crate::running::Daemon;
+use crate::harness::TestHost;
+use crate::http::{HttpReply, TestApiClient};
+use crate::running::DaemonProcess;
 
 /// The config of a pool named `lab` that has every GPU.
-pub const LAB: &str = "[[pools]]\nname = 'lab'\nmatch.model = '*'\n";
+pub const LAB_POOL_CONFIG: &str = "[[pools]]\nname = 'lab'\nmatch.model = '*'\n";
 
 /// Starts a daemon, waits for its first run, and connects to its socket.
-pub fn serve(host: &Host) -> (Daemon, Api) {
-    let daemon = Daemon::start(host, "", "simulated host");
-    daemon.logs(" GPU");
-    (daemon, Api::on_socket(host))
+pub fn start_daemon(host: &TestHost) -> (DaemonProcess, TestApiClient) {
+    let daemon = DaemonProcess::start(host, "", "simulated host");
+    daemon.wait_for_log(" GPU");
+    (daemon, TestApiClient::on_socket(host))
 }
 
 /// Starts a daemon on a new host whose GPUs are all in the pool `lab`. `extra_config` follows the
 /// keys of that pool.
-pub fn lab(init_arguments: &str, extra_config: &str) -> (Host, Daemon, Api) {
-    let host = Host::simulated(init_arguments);
-    host.configure(&format!("{LAB}{extra_config}"));
-    let (daemon, api) = serve(&host);
+pub fn start_lab_pool(
+    init_arguments: &str,
+    extra_config: &str,
+) -> (TestHost, DaemonProcess, TestApiClient) {
+    let host = TestHost::simulated(init_arguments);
+    host.configure(&format!("{LAB_POOL_CONFIG}{extra_config}"));
+    let (daemon, api) = start_daemon(&host);
     (host, daemon, api)
 }
 
-impl Api {
-    pub fn post(&self, route: &str, body: Value) -> Reply {
+impl TestApiClient {
+    pub fn post(&self, route: &str, body: Value) -> HttpReply {
         self.send(Method::POST, route, &body.to_string())
     }
 }

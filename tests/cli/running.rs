@@ -7,20 +7,20 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{DEADLINE, Host, Ran, finish, signal};
+use crate::harness::{CommandOutput, DEADLINE, TestHost, send_signal, wait_for_output};
 
 /// The daemon logs this summary after a run that leaves both GPUs converged.
 pub const CONVERGED: &str = "2 GPUs: 2 converged";
 
 /// The process of a daemon, with the lines that it logs. Dropping it kills the process.
-pub struct Daemon {
+pub struct DaemonProcess {
     child: Option<Child>,
     log: Receiver<String>,
 }
 
-impl Daemon {
+impl DaemonProcess {
     /// Starts the daemon, and returns once it has logged a line that contains `ready_text`.
-    pub fn start(host: &Host, arguments: &str, ready_text: &str) -> Self {
+    pub fn start(host: &TestHost, arguments: &str, ready_text: &str) -> Self {
         Self::spawn(
             &mut host.command(&format!("daemon {arguments}")),
             ready_text,
@@ -42,13 +42,13 @@ impl Daemon {
             child: Some(child),
             log,
         };
-        daemon.logs(ready_text);
+        daemon.wait_for_log(ready_text);
         daemon
     }
 
     /// Waits for the next line with this text, and returns the new lines up to and including it.
     #[track_caller]
-    pub fn logs(&self, text: &str) -> String {
+    pub fn wait_for_log(&self, text: &str) -> String {
         let deadline = Instant::now() + DEADLINE;
         let mut seen = String::new();
         while !seen.contains(text) {
@@ -63,17 +63,17 @@ impl Daemon {
     }
 
     pub fn reload(&self) {
-        signal(self.child.as_ref().unwrap().id(), Signal::SIGHUP);
+        send_signal(self.child.as_ref().unwrap().id(), Signal::SIGHUP);
     }
 
-    pub fn stop(mut self, stop_signal: Signal) -> Ran {
+    pub fn stop(mut self, stop_signal: Signal) -> CommandOutput {
         let child = self.child.take().unwrap();
-        signal(child.id(), stop_signal);
-        finish(child, "the daemon".into())
+        send_signal(child.id(), stop_signal);
+        wait_for_output(child, "the daemon".into())
     }
 }
 
-impl Drop for Daemon {
+impl Drop for DaemonProcess {
     fn drop(&mut self) {
         if let Some(child) = &mut self.child {
             _ = child.kill();

@@ -4,15 +4,18 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{DEADLINE, Host, REFERENCE, checkout, codes, definition, run, states};
+use crate::harness::{
+    DEADLINE, REFERENCE_CONFIG, TestHost, definition, gpu_states, problem_codes, repository_root,
+    run,
+};
 use crate::reference::{listed_vgpus, reference_mdevs};
-use crate::running::{CONVERGED, Daemon};
+use crate::running::{CONVERGED, DaemonProcess};
 
 /// A socket that takes the place of systemd, and receives the daemon's `sd_notify` messages.
 pub struct NotifySocket(UnixDatagram);
 
 impl NotifySocket {
-    pub fn start_daemon(host: &Host) -> (Self, Daemon) {
+    pub fn start_daemon(host: &TestHost) -> (Self, DaemonProcess) {
         let socket = UnixDatagram::bind(host.path("notify")).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         let daemon_command = host.command("daemon");
@@ -24,7 +27,7 @@ impl NotifySocket {
             .args(["-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\""])
             .arg(daemon_command.get_program())
             .args(daemon_command.get_args());
-        (Self(socket), Daemon::spawn(&mut command, ""))
+        (Self(socket), DaemonProcess::spawn(&mut command, ""))
     }
 
     /// Reads and discards all further messages, because a full socket would block the daemon.
@@ -48,8 +51,8 @@ impl NotifySocket {
 
 #[test]
 fn systemd_is_notified_of_each_step_and_then_of_readiness() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
     let (notifications, daemon) = NotifySocket::start_daemon(&host);
     let lines = notifications.read_until("READY=1");
     assert!(
@@ -65,9 +68,9 @@ fn systemd_is_notified_of_each_step_and_then_of_readiness() {
 
 #[test]
 fn a_slow_gpu_delays_the_boot_only_until_the_deadline_and_the_watchdog_is_still_notified() {
-    let host = Host::simulated("");
-    host.configure(&format!("{REFERENCE}[daemon]\nboot_deadline = 1"));
-    host.ok("sim fault delay 1h create-vgpu");
+    let host = TestHost::simulated("");
+    host.configure(&format!("{REFERENCE_CONFIG}[daemon]\nboot_deadline = 1"));
+    host.run_ok("sim fault delay 1h create-vgpu");
     let (notifications, _daemon) = NotifySocket::start_daemon(&host);
     assert!(
         !notifications
@@ -79,47 +82,47 @@ fn a_slow_gpu_delays_the_boot_only_until_the_deadline_and_the_watchdog_is_still_
 
 #[test]
 fn a_reloaded_driver_is_repaired_with_no_command() {
-    let host = Host::reference();
-    host.configure(&format!("{REFERENCE}[daemon]\npoll = '24h'"));
-    let daemon = Daemon::start(&host, "", CONVERGED);
-    host.ok("sim reload-driver");
-    daemon.logs(CONVERGED);
+    let host = TestHost::with_reference_layout();
+    host.configure(&format!("{REFERENCE_CONFIG}[daemon]\npoll = '24h'"));
+    let daemon = DaemonProcess::start(&host, "", CONVERGED);
+    host.run_ok("sim reload-driver");
+    daemon.wait_for_log(CONVERGED);
     assert_eq!(listed_vgpus(&host), reference_mdevs());
 }
 
 #[test]
 fn a_pause_shows_in_status_and_resume_restores() {
-    let host = Host::reference();
-    let daemon = Daemon::start(&host, "", CONVERGED);
-    assert_eq!(host.json("pause", 0)["changed"], true);
-    daemon.logs("paused");
-    host.ok("sim reload-driver");
-    assert_eq!(codes(&host.json("apply", 1)), ["paused"]);
-    host.ok("status").prints("Paused");
-    let status = host.json("status", 0);
+    let host = TestHost::with_reference_layout();
+    let daemon = DaemonProcess::start(&host, "", CONVERGED);
+    assert_eq!(host.run_json("pause", 0)["changed"], true);
+    daemon.wait_for_log("paused");
+    host.run_ok("sim reload-driver");
+    assert_eq!(problem_codes(&host.run_json("apply", 1)), ["paused"]);
+    host.run_ok("status").stdout_has("Paused");
+    let status = host.run_json("status", 0);
     assert_eq!(
-        (status["paused"].as_bool(), states(&status)),
+        (status["paused"].as_bool(), gpu_states(&status)),
         (Some(true), vec!["pending"; 2])
     );
 
-    assert_eq!(states(&host.json("resume", 0)), ["converged"; 2]);
+    assert_eq!(gpu_states(&host.run_json("resume", 0)), ["converged"; 2]);
     assert_eq!(listed_vgpus(&host), reference_mdevs());
-    host.ok("resume").prints("was not paused");
+    host.run_ok("resume").stdout_has("was not paused");
 }
 
 #[test]
 fn a_pause_needs_no_daemon_and_ends_at_a_reboot() {
-    let host = Host::reference();
-    host.ok("pause");
-    host.ok("resume").prints("No daemon is running");
-    host.ok("pause");
-    host.ok("sim reboot");
-    assert_eq!(host.json("status", 0)["paused"], false);
+    let host = TestHost::with_reference_layout();
+    host.run_ok("pause");
+    host.run_ok("resume").stdout_has("No daemon is running");
+    host.run_ok("pause");
+    host.run_ok("sim reboot");
+    assert_eq!(host.run_json("status", 0)["paused"], false);
 }
 
 /// Runs the package's systemd generator, and returns the line that orders vgpuctl.service.
-fn order_against_fabric_manager(host: &Host) -> String {
-    let script = checkout().join("systemd/vgpuctl-generator");
+fn order_against_fabric_manager(host: &TestHost) -> String {
+    let script = repository_root().join("systemd/vgpuctl-generator");
     let mut generator = host.program(script.to_str().unwrap());
     generator.env(
         "FABRIC_MANAGER_CONFIG",
@@ -133,60 +136,63 @@ fn order_against_fabric_manager(host: &Host) -> String {
 
 #[test]
 fn for_vgpus_the_vfs_come_before_fabric_manager_and_otherwise_it_comes_first() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
     assert!(!include_str!("../../systemd/vgpuctl.service").contains("fabricmanager"));
     assert_eq!(
         order_against_fabric_manager(&host),
         "After=nvidia-fabricmanager.service"
     );
-    host.ok("sim set nvswitch --mode 0");
+    host.run_ok("sim set nvswitch --mode 0");
     assert_eq!(
         order_against_fabric_manager(&host),
         "After=nvidia-fabricmanager.service"
     );
-    host.ok("sim set nvswitch --mode 2");
+    host.run_ok("sim set nvswitch --mode 2");
     assert_eq!(
         order_against_fabric_manager(&host),
         "Before=nvidia-fabricmanager.service"
     );
 
-    host.ok("sim start-fabric-manager");
+    host.run_ok("sim start-fabric-manager");
     host.run("apply")
         .exits(1)
-        .says("Fabric Manager has the GPU open");
-    host.ok("sim reboot");
-    host.ok("apply");
-    host.ok("sim start-fabric-manager");
-    host.ok("sim start-guest on-mig --vgpu 0000:17:00.4");
-    host.ok("sim load-guest on-mig");
-    host.ok("sim start-guest sliced --vgpu 0000:65:00.4");
+        .stderr_has("Fabric Manager has the GPU open");
+    host.run_ok("sim reboot");
+    host.run_ok("apply");
+    host.run_ok("sim start-fabric-manager");
+    host.run_ok("sim start-guest on-mig --vgpu 0000:17:00.4");
+    host.run_ok("sim load-guest on-mig");
+    host.run_ok("sim start-guest sliced --vgpu 0000:65:00.4");
     host.run("sim load-guest sliced")
         .exits(1)
-        .says("CUDA error 802");
-    host.ok("sim activate-partition 0000:65:00.4");
-    host.ok("sim load-guest sliced");
+        .stderr_has("CUDA error 802");
+    host.run_ok("sim activate-partition 0000:65:00.4");
+    host.run_ok("sim load-guest sliced");
 }
 
 /// Reboots, and starts what comes before the daemon in Fabric Manager's mode 0.
-fn boot_up_to_the_daemon(host: &Host) {
+fn boot_up_to_the_daemon(host: &TestHost) {
     let unit = include_str!("../../systemd/vgpuctl-passthrough.service");
     assert!(unit.contains("\nBefore=nvidia-fabricmanager.service"));
     let verb = unit
         .lines()
         .find_map(|line| line.strip_prefix("ExecStart=/usr/bin/vgpuctl "))
         .unwrap();
-    host.ok("sim reboot");
-    host.ok(verb);
-    assert_eq!(states(&host.json("plan", 0)), ["converged", "pending"]);
-    host.ok("sim start-fabric-manager");
+    host.run_ok("sim reboot");
+    host.run_ok(verb);
+    assert_eq!(
+        gpu_states(&host.run_json("plan", 0)),
+        ["converged", "pending"]
+    );
+    host.run_ok("sim start-fabric-manager");
 }
 
 #[test]
 fn gpus_for_passthrough_and_no_others_are_set_up_before_fabric_manager() {
     let host =
-        Host::simulated("--interface compute --gpu h100-80gb@17:00.0 --gpu h100-80gb@65:00.0");
-    host.ok("sim set nvswitch --mode 0");
+        TestHost::simulated("--interface compute --gpu h100-80gb@17:00.0 --gpu h100-80gb@65:00.0");
+    host.run_ok("sim set nvswitch --mode 0");
     order_against_fabric_manager(&host);
     let drop_in = host.path("generated/nvidia-fabricmanager.service.d/vgpuctl-fabric.conf");
     assert!(
@@ -197,24 +203,24 @@ fn gpus_for_passthrough_and_no_others_are_set_up_before_fabric_manager() {
 
     let mig = definition("65:00.0", "mig_devices = { '3g.40gb' = 2 }");
     host.configure(&(definition("17:00.0", "passthrough = true") + &mig));
-    host.ok("sim start-fabric-manager");
+    host.run_ok("sim start-fabric-manager");
     host.run("apply --gpu 17:00.0")
         .exits(1)
-        .says("leave it running, and reboot");
+        .stderr_has("leave it running, and reboot");
     for _boot in 0..2 {
         boot_up_to_the_daemon(&host);
-        Daemon::start(&host, "", CONVERGED)
+        DaemonProcess::start(&host, "", CONVERGED)
             .stop(Signal::SIGTERM)
             .exits(0);
     }
 
     // The last applied layout counts for a GPU that the config no longer names.
     host.configure(&mig);
-    host.ok("sim reboot");
-    host.ok("__pass-through");
-    host.ok("sim start-fabric-manager");
-    host.ok("sim read /sys/bus/pci/devices/0000:17:00.0/driver")
-        .prints("vfio-pci");
+    host.run_ok("sim reboot");
+    host.run_ok("__pass-through");
+    host.run_ok("sim start-fabric-manager");
+    host.run_ok("sim read /sys/bus/pci/devices/0000:17:00.0/driver")
+        .stdout_has("vfio-pci");
 }
 
 #[test]

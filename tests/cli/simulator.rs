@@ -5,9 +5,10 @@ use std::os::unix::process::ExitStatusExt;
 use nix::sys::signal::Signal;
 
 use crate::harness::{
-    BINARY, Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, retyped, run, states,
+    BINARY, MIG_GPU, REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, field_of_each, gpu_states,
+    problem_codes, reference_with_sliced_type, run,
 };
-use crate::reference::{VGPUS, listed_vgpus, reference_mdevs};
+use crate::reference::{REFERENCE_VGPUS, listed_vgpus, reference_mdevs};
 
 #[test]
 fn every_model_can_be_simulated_and_split() {
@@ -20,12 +21,12 @@ fn every_model_can_be_simulated_and_split() {
         ("a40", "A40"),
         ("t4", "T4"),
     ] {
-        let host = Host::converged(
+        let host = TestHost::converged(
             &format!("--gpu {model}@{MIG_GPU}"),
             &definition(MIG_GPU, "equal_vgpus = 2"),
         );
         assert!(
-            each(&host.json("status --check", 0)["gpus"], "model")[0].contains(name),
+            field_of_each(&host.run_json("status --check", 0)["gpus"], "model")[0].contains(name),
             "{model}"
         );
         assert_eq!(listed_vgpus(&host).len(), 2, "{model}");
@@ -34,18 +35,18 @@ fn every_model_can_be_simulated_and_split() {
 
 #[test]
 fn the_compute_driver_has_mig_and_no_vgpus() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "--interface compute",
         &definition(MIG_GPU, "mig_devices = { \"3g.40gb\" = 2 }"),
     );
     assert_eq!(
-        each(
-            &host.json("status", 0)["gpus"][0]["mig_instances"],
+        field_of_each(
+            &host.run_json("status", 0)["gpus"][0]["mig_instances"],
             "profile"
         ),
         ["3g.40gb"; 2]
     );
-    host.ok("types").prints("offers no vGPU types");
+    host.run_ok("types").stdout_has("offers no vGPU types");
 }
 
 #[test]
@@ -56,9 +57,9 @@ fn after_sigkill_the_next_apply_converges() {
         "create-compute-instance --after 1",
         "create-vgpu --after 2",
     ] {
-        let host = Host::simulated("");
-        host.configure(REFERENCE);
-        host.ok(&format!("sim fault kill {trigger}"));
+        let host = TestHost::simulated("");
+        host.configure(REFERENCE_CONFIG);
+        host.run_ok(&format!("sim fault kill {trigger}"));
         let killed = host.run("apply");
         assert_eq!(
             killed.status.signal(),
@@ -67,8 +68,8 @@ fn after_sigkill_the_next_apply_converges() {
         );
         assert_ne!(listed_vgpus(&host), reference_mdevs(), "{trigger}");
 
-        host.ok("apply");
-        host.ok("plan --check");
+        host.run_ok("apply");
+        host.run_ok("plan --check");
         assert_eq!(listed_vgpus(&host), reference_mdevs(), "{trigger}");
         host.assert_no_harm();
     }
@@ -81,18 +82,18 @@ fn a_fault_on_one_gpu_is_reported_and_spares_the_other() {
         ("ignore", "no-effect"),
         ("hang", "gpu-hung"),
     ] {
-        let host = Host::simulated("");
-        host.configure(REFERENCE);
-        host.ok(&format!("sim fault {fault} create-vgpu --gpu {SLICED_GPU}"));
-        let report = host.json("apply", 1);
+        let host = TestHost::simulated("");
+        host.configure(REFERENCE_CONFIG);
+        host.run_ok(&format!("sim fault {fault} create-vgpu --gpu {SLICED_GPU}"));
+        let report = host.run_json("apply", 1);
         assert_eq!(
-            (states(&report), codes(&report)[0]),
+            (gpu_states(&report), problem_codes(&report)[0]),
             (vec!["converged", "failed"], code)
         );
 
-        host.ok("sim fault clear");
-        host.ok("sim reboot");
-        host.ok("apply");
+        host.run_ok("sim fault clear");
+        host.run_ok("sim reboot");
+        host.run_ok("apply");
         assert_eq!(listed_vgpus(&host), reference_mdevs(), "{fault}");
     }
 }
@@ -100,39 +101,45 @@ fn a_fault_on_one_gpu_is_reported_and_spares_the_other() {
 #[test]
 fn apply_succeeds_with_a_slow_or_unreliable_driver() {
     for fault in ["late-driver", "late-types", "strand"] {
-        let host = Host::simulated("");
-        host.configure(REFERENCE);
-        host.ok(&format!("sim fault {fault}"));
-        host.ok("apply");
+        let host = TestHost::simulated("");
+        host.configure(REFERENCE_CONFIG);
+        host.run_ok(&format!("sim fault {fault}"));
+        host.run_ok("apply");
         assert_eq!(listed_vgpus(&host), reference_mdevs(), "{fault}");
     }
 }
 
 #[test]
 fn a_process_that_libvirt_does_not_know_blocks_by_its_name() {
-    let host = Host::reference();
-    host.ok(&format!("sim start-process stray --vgpu {}", VGPUS[4][2]));
-    host.configure(&retyped("nvidia-694"));
-    host.run("apply").exits(3).says("stray");
-    host.ok("sim stop-process stray");
-    host.ok("apply");
+    let host = TestHost::with_reference_layout();
+    host.run_ok(&format!(
+        "sim start-process stray --vgpu {}",
+        REFERENCE_VGPUS[4][2]
+    ));
+    host.configure(&reference_with_sliced_type("nvidia-694"));
+    host.run("apply").exits(3).stderr_has("stray");
+    host.run_ok("sim stop-process stray");
+    host.run_ok("apply");
 }
 
 #[test]
 fn sysfs_can_be_read_and_written_outside_vgpuctl() {
-    let host = Host::reference();
-    let [parent, vgpu_type, uuid] = VGPUS[5];
+    let host = TestHost::with_reference_layout();
+    let [parent, vgpu_type, uuid] = REFERENCE_VGPUS[5];
     let mdev = format!("/sys/bus/pci/devices/{parent}/{uuid}");
-    host.ok(&format!("sim read {mdev}/mdev_type"))
-        .prints(vgpu_type);
-    host.ok(&format!("sim write {mdev}/remove 1"));
+    host.run_ok(&format!("sim read {mdev}/mdev_type"))
+        .stdout_has(vgpu_type);
+    host.run_ok(&format!("sim write {mdev}/remove 1"));
     host.run(&format!("sim read {mdev}/mdev_type"))
         .exits(1)
-        .says("No such file");
-    host.ok("sim log")
-        .prints(&format!("remove {vgpu_type} from {parent}\n"));
+        .stderr_has("No such file");
+    host.run_ok("sim log")
+        .stdout_has(&format!("remove {vgpu_type} from {parent}\n"));
     assert_eq!(
-        each(&host.json("plan --check", 4)["gpus"][1]["steps"], "uuid"),
+        field_of_each(
+            &host.run_json("plan --check", 4)["gpus"][1]["steps"],
+            "uuid"
+        ),
         [uuid]
     );
 }
@@ -140,16 +147,16 @@ fn sysfs_can_be_read_and_written_outside_vgpuctl() {
 #[test]
 fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
     for interface in ["mdev", "vfio"] {
-        let host = Host::converged(&format!("--interface {interface}"), REFERENCE);
-        host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-        host.ok("sim start-guest resting --vgpu 0000:17:00.7");
-        host.ok("sim stop-guest resting");
-        host.configure(&retyped("nvidia-694"));
+        let host = TestHost::converged(&format!("--interface {interface}"), REFERENCE_CONFIG);
+        host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+        host.run_ok("sim start-guest resting --vgpu 0000:17:00.7");
+        host.run_ok("sim stop-guest resting");
+        host.configure(&reference_with_sliced_type("nvidia-694"));
         let before = host.files();
-        host.ok("snapshot copy").prints("Captured 2 GPUs");
+        host.run_ok("snapshot copy").stdout_has("Captured 2 GPUs");
         host.run("snapshot copy")
             .exits(2)
-            .says("already holds a host");
+            .stderr_has("already holds a host");
 
         let run_on_copy = |verb: &str| {
             let mut command = host.program(BINARY);

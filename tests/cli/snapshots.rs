@@ -9,9 +9,9 @@ use nix::unistd::{Uid, User};
 use regex_lite::{Captures, Regex};
 
 use crate::api::poll_until;
-use crate::harness::{Host, REFERENCE, Ran, run};
-use crate::http::Api;
-use crate::pools::{LAB, serve};
+use crate::harness::{CommandOutput, REFERENCE_CONFIG, TestHost, run};
+use crate::http::TestApiClient;
+use crate::pools::{LAB_POOL_CONFIG, start_daemon};
 
 /// Commands that run in order on one simulated host, and whose output is compared with a snapshot.
 struct SnapshotScript {
@@ -50,7 +50,7 @@ const INPUT_FILES: [(&str, &str); 6] = [
 const DEFINITIONS: SnapshotScript = SnapshotScript {
     name: "definitions",
     init_arguments: "",
-    config: &[REFERENCE],
+    config: &[REFERENCE_CONFIG],
     has_daemon: false,
     commands: &[
         "init",
@@ -90,7 +90,7 @@ const NOVA: SnapshotScript = SnapshotScript {
     name: "nova",
     init_arguments: "",
     config: &[
-        REFERENCE,
+        REFERENCE_CONFIG,
         "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n",
     ],
     has_daemon: false,
@@ -151,7 +151,7 @@ const JOBS: SnapshotScript = SnapshotScript {
 const POOLS: SnapshotScript = SnapshotScript {
     name: "pools",
     init_arguments: "--gpu a30@0000:17:00.0",
-    config: &[LAB],
+    config: &[LAB_POOL_CONFIG],
     has_daemon: true,
     commands: &[
         "template create small --memory 6GB --duration 1h",
@@ -181,7 +181,7 @@ const POOLS: SnapshotScript = SnapshotScript {
 const SHARES: SnapshotScript = SnapshotScript {
     name: "shares",
     init_arguments: "--interface compute --gpu a30@0000:17:00.0 --gpu t4@0000:3b:00.0",
-    config: &[LAB],
+    config: &[LAB_POOL_CONFIG],
     has_daemon: true,
     commands: &[
         "share create mig --percent 25 --memory 6GB",
@@ -231,7 +231,7 @@ fn without_user(text: &str) -> String {
 
 /// Takes out what differs from one run to the next. Under a daemon the UUIDs differ too, so each
 /// gets the number of its first appearance.
-fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
+fn normalise(host: &TestHost, text: &str, has_daemon: bool) -> String {
     let scratch = host.path("").parent().unwrap().display().to_string();
     let mut text = text.replace(&scratch, "DIR");
     text = replace_matches(
@@ -265,7 +265,7 @@ fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
 
 /// Formats a command with its output and exit status. The line about waiting for the daemon is
 /// left out, because it depends on the daemon's speed.
-fn transcript_of(command: &str, output: &Ran) -> String {
+fn transcript_of(command: &str, output: &CommandOutput) -> String {
     let stderr = output
         .stderr
         .lines()
@@ -286,8 +286,8 @@ fn assert_snapshot(name: &str, text: &str) {
 }
 
 impl SnapshotScript {
-    fn host(&self) -> Host {
-        let host = Host::simulated(self.init_arguments);
+    fn host(&self) -> TestHost {
+        let host = TestHost::simulated(self.init_arguments);
         host.configure(&self.config.concat());
         for (name, text) in INPUT_FILES {
             host.write(name, text);
@@ -298,7 +298,7 @@ impl SnapshotScript {
     fn check(&self) {
         for (form, option) in [("text", ""), ("json", "--json ")] {
             let host = self.host();
-            let _daemon = self.has_daemon.then(|| serve(&host));
+            let _daemon = self.has_daemon.then(|| start_daemon(&host));
             let transcript = |command: &&str| {
                 // The environment is cleared so that no command finds a cloud of the developer's.
                 let command = format!("{option}{command}");
@@ -349,7 +349,7 @@ fn shares() {
 }
 
 /// Gives the normalised metrics once they contain `sample`.
-fn wait_for_metrics(host: &Host, api: &Api, sample: &str) -> String {
+fn wait_for_metrics(host: &TestHost, api: &TestApiClient, sample: &str) -> String {
     let metrics = poll_until(|| api.get("/metrics").text, |text| text.contains(sample));
     normalise(host, &metrics, true)
 }
@@ -357,22 +357,22 @@ fn wait_for_metrics(host: &Host, api: &Api, sample: &str) -> String {
 #[test]
 fn metrics() {
     let host = POOLS.host();
-    host.configure(&format!("{LAB}[api]\nrefresh = 1\n"));
-    let (_daemon, api) = serve(&host);
-    host.ok("request create --memory 24GB --duration 1h --wait");
-    host.ok("request create --memory 24GB --duration 1h");
-    host.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
-    host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584");
+    host.configure(&format!("{LAB_POOL_CONFIG}[api]\nrefresh = 1\n"));
+    let (_daemon, api) = start_daemon(&host);
+    host.run_ok("request create --memory 24GB --duration 1h --wait");
+    host.run_ok("request create --memory 24GB --duration 1h");
+    host.run_ok("sim start-guest render-1 --vgpu 0000:17:00.4");
+    host.run_ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584");
     assert_snapshot(
         "metrics-of-a-pool",
         &wait_for_metrics(&host, &api, "vgpuctl_vgpu_licensed{"),
     );
 
     let host = SHARES.host();
-    host.configure(&format!("{LAB}[api]\nrefresh = 1\n"));
-    let (_daemon, api) = serve(&host);
-    host.ok("share create mps --percent 50 --memory 5GB --gpu 1");
-    host.ok("sim start-container train --device vgpuctl.io/share=mps --memory-mib 100");
+    host.configure(&format!("{LAB_POOL_CONFIG}[api]\nrefresh = 1\n"));
+    let (_daemon, api) = start_daemon(&host);
+    host.run_ok("share create mps --percent 50 --memory 5GB --gpu 1");
+    host.run_ok("sim start-container train --device vgpuctl.io/share=mps --memory-mib 100");
     assert_snapshot(
         "metrics-of-a-share",
         &wait_for_metrics(&host, &api, "vgpuctl_container_memory_used_bytes{"),
@@ -381,11 +381,11 @@ fn metrics() {
 
 #[test]
 fn the_served_openapi_document_is_the_one_in_the_docs() {
-    let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let host = TestHost::simulated("");
+    let (_daemon, api) = start_daemon(&host);
     let stored: serde_json::Value =
         serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
-    assert_eq!(api.get("/v1/openapi.json").is(200), stored);
+    assert_eq!(api.get("/v1/openapi.json").expect_status(200), stored);
 }
 
 /// Gives the verbs that a help text lists.
@@ -407,10 +407,10 @@ fn verbs_in(help: &str) -> Vec<String> {
 /// `sim` and `mdevctl` have suites of their own, for each of their verbs.
 #[test]
 fn each_verb_is_in_a_script() {
-    let host = Host::bare("--sim");
+    let host = TestHost::empty("--sim");
     let mut verbs = BTreeSet::new();
-    for verb in verbs_in(&host.ok("--help").stdout) {
-        let subverbs = verbs_in(&host.ok(&format!("{verb} --help")).stdout);
+    for verb in verbs_in(&host.run_ok("--help").stdout) {
+        let subverbs = verbs_in(&host.run_ok(&format!("{verb} --help")).stdout);
         if subverbs.is_empty() || verb == "sim" || verb == "mdevctl" {
             verbs.insert(verb);
         } else {

@@ -1,6 +1,9 @@
 //! Tests of the maps that `status` draws, and of how it shows names that come from outside.
 
-use crate::harness::{Host, REFERENCE, SLICED_GPU, definition, each, retyped, run};
+use crate::harness::{
+    REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, field_of_each, reference_with_sliced_type,
+    run,
+};
 
 #[test]
 fn each_kind_of_layout_has_its_map() {
@@ -64,22 +67,22 @@ fn each_kind_of_layout_has_its_map() {
 ",
         ),
     ] {
-        let host = Host::converged(
+        let host = TestHost::converged(
             &format!("--gpu {model}@{SLICED_GPU}"),
             &definition(SLICED_GPU, body),
         );
         for sim_command in sim_commands {
-            host.ok(&format!("sim {sim_command}"));
+            host.run_ok(&format!("sim {sim_command}"));
         }
-        host.ok("status").prints(expected);
+        host.run_ok("status").stdout_has(expected);
     }
 }
 
 #[test]
 fn status_lists_each_vgpu_with_its_guest() {
-    let host = Host::reference();
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.ok("status").prints(
+    let host = TestHost::with_reference_layout();
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.run_ok("status").stdout_has(
         "
   PARENT        TYPE            UUID                                  USE   GUEST
   0000:65:00.4  GRID A100D-40C  18676236-88e2-5b11-90d6-4f9202351bb5  held  render-1
@@ -96,18 +99,19 @@ fn a_guest_s_name_is_exact_in_json_and_harmless_in_text() {
         ("déjà-日本語", "déjà-日本語"),
         ("two\nlines", "two\\nlines"),
     ] {
-        let host = Host::reference();
+        let host = TestHost::with_reference_layout();
         let mut start_guest = host.command("sim start-guest --vgpu 0000:65:00.4");
         run(start_guest.arg(name)).exits(0);
-        host.configure(&retyped("nvidia-694"));
+        host.configure(&reference_with_sliced_type("nvidia-694"));
         for usage in ["held", "claimed"] {
-            let vgpu = host.json("status", 0)["gpus"][1]["vgpus"][0].take();
+            let vgpu = host.run_json("status", 0)["gpus"][1]["vgpus"][0].take();
             assert_eq!(
-                (vgpu["use"].as_str(), each(&vgpu["guests"], "name")),
+                (vgpu["use"].as_str(), field_of_each(&vgpu["guests"], "name")),
                 (Some(usage), vec![name])
             );
-            host.ok("status").prints(&format!("{usage}  {shown}\n"));
-            host.run("apply").exits(3).says(shown);
+            host.run_ok("status")
+                .stdout_has(&format!("{usage}  {shown}\n"));
+            host.run("apply").exits(3).stderr_has(shown);
             run(host.command("sim stop-guest").arg(name)).exits(0);
         }
     }
@@ -115,7 +119,7 @@ fn a_guest_s_name_is_exact_in_json_and_harmless_in_text() {
 
 #[test]
 fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     // XML has no way to write ESC, but does let through a carriage return and the one-character CSI.
     host.write(
         "etc/libvirt/qemu/odd.xml",
@@ -123,7 +127,7 @@ fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
          <hostdev mode='subsystem' type='mdev' model='vfio-pci'>
          <source><address uuid='18676236-88e2-5b11-90d6-4f9202351bb5'/></source></hostdev></devices></domain>",
     );
-    host.configure(&retyped("nvidia-694"));
+    host.configure(&reference_with_sliced_type("nvidia-694"));
     for (verb, status) in [("status", 0), ("plan", 3), ("apply", 3)] {
         let output = host.run(verb).exits(status);
         let printed = format!("{}{}", output.stdout, output.stderr);
@@ -137,9 +141,14 @@ fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
 
 #[test]
 fn a_placement_that_the_driver_does_not_report_is_a_question_mark_with_a_legend() {
-    let host = Host::converged("--driver 535", REFERENCE);
-    host.ok("status")
-        .prints("│ ?                 │ idle    │")
-        .prints("? = the driver does not say");
-    assert!(!Host::reference().ok("status").stdout.contains('?'));
+    let host = TestHost::converged("--driver 535", REFERENCE_CONFIG);
+    host.run_ok("status")
+        .stdout_has("│ ?                 │ idle    │")
+        .stdout_has("? = the driver does not say");
+    assert!(
+        !TestHost::with_reference_layout()
+            .run_ok("status")
+            .stdout
+            .contains('?')
+    );
 }

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use serde_json::json;
 
-use crate::harness::{BINARY, Host, finish, run, signal};
+use crate::harness::{BINARY, TestHost, run, send_signal, wait_for_output};
 use crate::http::eventually;
 
 /// A pseudo-terminal in which `top` runs, with the screen that its output draws.
@@ -21,7 +21,7 @@ struct TopTerminal {
 }
 
 impl TopTerminal {
-    fn start(host: &Host, rows: u16, columns: u16) -> Self {
+    fn start(host: &TestHost, rows: u16, columns: u16) -> Self {
         let size = Winsize {
             ws_row: rows,
             ws_col: columns,
@@ -79,7 +79,7 @@ impl TopTerminal {
     /// Asserts that `top` exits with 0, and restores the terminal's modes and its main screen.
     #[track_caller]
     fn assert_clean_exit(mut self) {
-        finish(self.child.take().unwrap(), "top".into()).exits(0);
+        wait_for_output(self.child.take().unwrap(), "top".into()).exits(0);
         assert!(
             tcgetattr(&self.keyboard)
                 .unwrap()
@@ -107,7 +107,7 @@ impl Drop for TopTerminal {
 
 #[test]
 fn top_follows_guests_and_their_load_until_q() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     let mut terminal = TopTerminal::start(&host, 24, 80);
     terminal.wait_for_screen(&[
         "gpu01  2 GPUs: 2 converged",
@@ -116,8 +116,8 @@ fn top_follows_guests_and_their_load_until_q() {
         "4 idle vGPUs",
         "2 idle vGPUs",
     ]);
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584 --unlicensed");
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.run_ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584 --unlicensed");
     terminal.wait_for_screen(&[
         "0000:65:00.4  A100D-40C  ████░░░░░░  35%  3.5/40  restricted  render-1",
         "1 idle vGPU",
@@ -128,32 +128,33 @@ fn top_follows_guests_and_their_load_until_q() {
 
 #[test]
 fn top_scrolls_and_answers_keys_while_a_gpu_does_not_answer() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     let mut terminal = TopTerminal::start(&host, 8, 40);
     assert!(
         !terminal
             .wait_for_screen(&["0000:17:00.0", "4 idle vGPUs"])
             .contains("0000:65:00.0")
     );
-    host.ok("sim fault delay 1h query");
+    host.run_ok("sim fault delay 1h query");
     terminal.wait_for_screen(&["2 s ago"]);
     terminal.keyboard.write_all(b"G").unwrap();
     terminal.wait_for_screen(&["0000:65:00.0", "2 idle vGPUs"]);
-    signal(terminal.child.as_ref().unwrap().id(), Signal::SIGTERM);
+    send_signal(terminal.child.as_ref().unwrap().id(), Signal::SIGTERM);
     terminal.assert_clean_exit();
 }
 
 #[test]
 fn without_a_terminal_top_prints_one_frame_and_escapes_a_name() {
-    let host = Host::reference();
+    let host = TestHost::with_reference_layout();
     let name = "a\"b\nc";
     run(host
         .command("sim start-guest --vgpu 0000:65:00.5")
         .arg(name))
     .exits(0);
     run(host.command("sim load-guest --percent 80").arg(name)).exits(0);
-    host.ok("top").prints("80%  0.0/40  licensed  a\"b\\nc\n");
-    let gpus = host.json("top", 0)["gpus"].take();
+    host.run_ok("top")
+        .stdout_has("80%  0.0/40  licensed  a\"b\\nc\n");
+    let gpus = host.run_json("top", 0)["gpus"].take();
     assert_eq!(
         (
             &gpus[0]["utilization_percent"],
@@ -170,5 +171,5 @@ fn without_a_terminal_top_prints_one_frame_and_escapes_a_name() {
     );
     host.run("top --interval 0")
         .exits(2)
-        .says("from 100ms to 1h");
+        .stderr_has("from 100ms to 1h");
 }

@@ -2,15 +2,15 @@
 
 use std::fs::File;
 
-use crate::harness::{BINARY, Host, REFERENCE, codes, each, run};
+use crate::harness::{BINARY, REFERENCE_CONFIG, TestHost, field_of_each, problem_codes, run};
 
 const ESCAPE: char = '\x1b';
 
 #[test]
 fn global_flags_may_stand_before_or_after_the_verb() {
-    let host = Host::simulated("");
-    host.write("other.toml", REFERENCE);
-    host.ok("--config host/other.toml apply");
+    let host = TestHost::simulated("");
+    host.write("other.toml", REFERENCE_CONFIG);
+    host.run_ok("--config host/other.toml apply");
     let flags = "--sim host --json --config host/other.toml";
     for verb in [
         "status",
@@ -35,7 +35,7 @@ fn global_flags_may_stand_before_or_after_the_verb() {
 
 #[test]
 fn bad_usage_exits_2_with_a_message_or_with_one_json_document() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     for (arguments, cause) in [
         ("--sim host aply", "unrecognized subcommand 'aply'"),
         ("--sim host plan --force", "--force"),
@@ -60,17 +60,18 @@ fn bad_usage_exits_2_with_a_message_or_with_one_json_document() {
     ] {
         run(host.program(BINARY).args(arguments.split(' ')))
             .exits(2)
-            .says(cause);
+            .stderr_has(cause);
         let mut command = host.program(BINARY);
         command.args(arguments.split(' ')).arg("--json");
         let report = run(&mut command).exits(2).json();
         let problems = &report["problems"];
         assert!(
-            each(problems, "message")[0].contains(cause),
+            field_of_each(problems, "message")[0].contains(cause),
             "{arguments}: {report}"
         );
         assert!(
-            !each(problems, "remedy")[0].is_empty() && !codes(&report)[0].is_empty(),
+            !field_of_each(problems, "remedy")[0].is_empty()
+                && !problem_codes(&report)[0].is_empty(),
             "{report}"
         );
     }
@@ -78,11 +79,11 @@ fn bad_usage_exits_2_with_a_message_or_with_one_json_document() {
 
 #[test]
 fn a_missing_verb_is_called_that_in_json() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     for arguments in ["", "nova", "sim", "sim fault"] {
-        let report = host.json(arguments, 2);
+        let report = host.run_json(arguments, 2);
         assert!(
-            each(&report["problems"], "message")[0].contains("requires a subcommand"),
+            field_of_each(&report["problems"], "message")[0].contains("requires a subcommand"),
             "{report}"
         );
     }
@@ -90,38 +91,39 @@ fn a_missing_verb_is_called_that_in_json() {
 
 #[test]
 fn a_mistyped_verb_gets_its_correction_in_json_too() {
-    let report = Host::simulated("").json("aply", 2);
+    let report = TestHost::simulated("").run_json("aply", 2);
     assert!(
-        each(&report["problems"], "remedy")[0].contains("'apply'"),
+        field_of_each(&report["problems"], "remedy")[0].contains("'apply'"),
         "{report}"
     );
 }
 
 #[test]
 fn help_and_version_go_to_stdout_and_exit_0() {
-    let host = Host::bare("--root");
-    let help = host.ok("--help").prints("3 blocked by a guest");
+    let host = TestHost::empty("--root");
+    let help = host.run_ok("--help").stdout_has("3 blocked by a guest");
     assert!(!help.stdout.contains("worker"), "{help}");
-    host.ok("--version").prints(env!("CARGO_PKG_VERSION"));
+    host.run_ok("--version")
+        .stdout_has(env!("CARGO_PKG_VERSION"));
 }
 
 #[test]
 fn results_go_to_stdout_and_progress_to_stderr() {
-    let host = Host::simulated("");
-    host.configure(REFERENCE);
+    let host = TestHost::simulated("");
+    host.configure(REFERENCE_CONFIG);
     let applied = host
-        .ok("apply")
-        .says("simulated")
-        .says("0000:65:00.0: enable 20 VFs\n");
+        .run_ok("apply")
+        .stderr_has("simulated")
+        .stderr_has("0000:65:00.0: enable 20 VFs\n");
     assert_eq!(
         applied.stdout,
         "0000:17:00.0  NVIDIA A100 80GB PCIe  converged  (10 steps)\n\
          0000:65:00.0  NVIDIA A100 80GB PCIe  converged  (3 steps)\n"
     );
-    host.ok("sim reboot");
+    host.run_ok("sim reboot");
     assert_eq!(
-        host.ok("apply --json")
-            .says("0000:65:00.0: enable 20 VFs\n")
+        host.run_ok("apply --json")
+            .stderr_has("0000:65:00.0: enable 20 VFs\n")
             .json()["changed"],
         true
     );
@@ -129,8 +131,8 @@ fn results_go_to_stdout_and_progress_to_stderr() {
 
 #[test]
 fn there_is_colour_only_on_a_terminal() {
-    let host = Host::simulated("");
-    host.configure(&REFERENCE.replace("nvidia-699", "nvidia-6990"));
+    let host = TestHost::simulated("");
+    host.configure(&REFERENCE_CONFIG.replace("nvidia-699", "nvidia-6990"));
     let run_on_terminal = |arguments: &str, no_colour: &str| {
         let line = format!("\"$VGPUCTL\" --sim host {arguments}");
         let mut script = host.program("script");
@@ -161,7 +163,7 @@ fn there_is_colour_only_on_a_terminal() {
         };
         run_on_terminal(&format!("{verb} {hide_other_stream}"), "")
             .exits(status)
-            .prints("\x1b[");
+            .stdout_has("\x1b[");
         let with_no_color = run_on_terminal(verb, "1").exits(status);
         assert!(!with_no_color.stdout.contains(ESCAPE), "{with_no_color}");
     }
@@ -175,26 +177,33 @@ fn there_is_colour_only_on_a_terminal() {
 
 #[test]
 fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     run(host.command("types").stdout(writer)).exits(0);
     let full_disk = File::options().write(true).open("/dev/full").unwrap();
     run(host.command("types").stdout(full_disk))
         .exits(1)
-        .says("cannot write the result");
+        .stderr_has("cannot write the result");
 }
 
 #[test]
 fn a_host_with_no_gpu_gets_a_plain_message() {
-    let host = Host::bare("--root");
+    let host = TestHost::empty("--root");
     for verb in ["status", "status --check", "types", "plan", "apply"] {
-        host.ok(verb).prints("There is no GPU on this host.\n");
-        assert_eq!(host.json(verb, 0)["gpus"], serde_json::json!([]), "{verb}");
+        host.run_ok(verb)
+            .stdout_has("There is no GPU on this host.\n");
+        assert_eq!(
+            host.run_json(verb, 0)["gpus"],
+            serde_json::json!([]),
+            "{verb}"
+        );
     }
     for verb in ["inventory", "nova config"] {
         assert_eq!(
-            host.ok(verb).says("there is no GPU on this host").stdout,
+            host.run_ok(verb)
+                .stderr_has("there is no GPU on this host")
+                .stdout,
             ""
         );
     }
@@ -202,7 +211,7 @@ fn a_host_with_no_gpu_gets_a_plain_message() {
 
 #[test]
 fn a_host_with_no_config_gets_a_plain_message_and_no_change() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     for verb in [
         "status",
         "validate",
@@ -211,8 +220,8 @@ fn a_host_with_no_config_gets_a_plain_message_and_no_change() {
         "plan --check",
         "apply",
     ] {
-        host.ok(verb)
-            .prints("There is no config in host/etc/vgpuctl.\n");
+        host.run_ok(verb)
+            .stdout_has("There is no config in host/etc/vgpuctl.\n");
     }
     assert_eq!(host.driver_log(), serde_json::json!([]));
 }

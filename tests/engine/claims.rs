@@ -1,11 +1,11 @@
 //! Tests of every way in which a guest's definition claims a device.
 
-use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileMode, ReconcileReport, ReconcileRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{DeviceRef, DeviceUseState, ProgressEvent};
-use vgpuctl_sim::{DriverBranch, DriverInterface, GuestDeviceNaming};
+use vgpuctl_sim::{DriverBranch, GuestDeviceNaming, SimDriverInterface};
 
-use crate::{Rig, error_codes, expect_problem, first, gpu_config, second};
+use crate::{SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, second_gpu};
 
 pub const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 pub const WHOLE: &str = "vgpus = { A100D-80C = 1 }";
@@ -18,20 +18,27 @@ pub const EVERY_NAMING: [GuestDeviceNaming; 4] = [
     GuestDeviceNaming::Proxmox,
 ];
 
-pub fn converged_a100(interface: DriverInterface, body: &str) -> Rig {
-    let rig = Rig::new(&["a100-80gb"], interface, DriverBranch::R580);
+pub fn converged_a100(interface: SimDriverInterface, body: &str) -> SimTestRig {
+    let rig = SimTestRig::new(&["a100-80gb"], interface, DriverBranch::R580);
     rig.converge(&gpu_config(body));
     rig
 }
 
-pub fn define_stopped_guest(rig: &Rig, name: &str, device: DeviceRef, named_in: GuestDeviceNaming) {
-    rig.edit(|state| state.start_guest_named_in(&rig.host.root, name, &[device], Some(named_in)))
-        .unwrap();
+pub fn define_stopped_guest(
+    rig: &SimTestRig,
+    name: &str,
+    device: DeviceRef,
+    named_in: GuestDeviceNaming,
+) {
+    rig.edit_sim(|state| {
+        state.start_guest_named_in(&rig.host.root, name, &[device], Some(named_in))
+    })
+    .unwrap();
     rig.stop_guest(name);
 }
 
 /// Returns the devices that guests need, or why they are not known.
-pub fn claimed_devices(rig: &Rig) -> Result<Vec<String>, String> {
+pub fn claimed_devices(rig: &SimTestRig) -> Result<Vec<String>, String> {
     let claims = reconcile::claims(&rig.host, &Config::default()).claims;
     if let Some(unknown) = claims.unknown.first() {
         return Err(unknown.to_string());
@@ -46,16 +53,16 @@ pub fn claimed_devices(rig: &Rig) -> Result<Vec<String>, String> {
         .collect())
 }
 
-fn write_qemu_arguments(rig: &Rig, arguments: &[&str]) {
+fn write_qemu_arguments(rig: &SimTestRig, arguments: &[&str]) {
     let element = |value: &&str| format!("<q:arg value='{}'/>", value.replace('\'', "&apos;"));
     let line: String = arguments.iter().map(element).collect();
     let xml = format!(
         "<domain xmlns:q='urn:q'><name>raw</name><q:commandline>{line}</q:commandline></domain>"
     );
-    rig.put("/etc/libvirt/qemu/raw.xml", &xml);
+    rig.write_file("/etc/libvirt/qemu/raw.xml", &xml);
 }
 
-pub fn problem_messages(report: &RunReport, code: &str) -> Vec<String> {
+pub fn problem_messages(report: &ReconcileReport, code: &str) -> Vec<String> {
     report
         .all_problems()
         .filter(|problem| problem.code.name() == code)
@@ -65,10 +72,10 @@ pub fn problem_messages(report: &RunReport, code: &str) -> Vec<String> {
 
 #[test]
 fn a_stopped_guest_keeps_its_vgpu_however_it_names_it() {
-    for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+    for interface in [SimDriverInterface::Mdev, SimDriverInterface::Vfio] {
         for named_in in EVERY_NAMING {
             let rig = converged_a100(interface, HALVES);
-            define_stopped_guest(&rig, "tenant", rig.devices(first())[1], named_in);
+            define_stopped_guest(&rig, "tenant", rig.devices(first_gpu())[1], named_in);
             let report = rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
             let blocker = expect_problem(&report, "device-claimed");
             assert!(blocker.message.contains("guest tenant"), "{blocker:?}");
@@ -88,10 +95,10 @@ fn a_stopped_guest_keeps_its_vgpu_however_it_names_it() {
 
 #[test]
 fn raw_arguments_are_read_in_each_form_that_qemu_takes() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let vf = "0000:17:00.6";
     let mdev = format!("/sys/bus/mdev/devices/{UUID}");
-    rig.put("/srv/a.cfg", "# one\n[drive \"d\"]\nhost = \"x\"\n[device \"gpu\"]\n  driver = \"vfio-pci\"\n  host = \"17:00.6\"\n");
+    rig.write_file("/srv/a.cfg", "# one\n[drive \"d\"]\nhost = \"x\"\n[device \"gpu\"]\n  driver = \"vfio-pci\"\n  host = \"17:00.6\"\n");
     for (arguments, expected) in [
         (
             ["-device", &format!("vfio-pci,sysfsdev={mdev},display=off")],
@@ -176,36 +183,36 @@ fn raw_arguments_are_read_in_each_form_that_qemu_takes() {
         "<domain xmlns:q='urn:q'><q:override><q:device alias='ua-gpu'><q:frontend>\
          <q:property name='sysfsdev' type='string' value='{mdev}'/></q:frontend></q:device></q:override></domain>"
     );
-    rig.put("/etc/libvirt/qemu/raw.xml", &overridden);
+    rig.write_file("/etc/libvirt/qemu/raw.xml", &overridden);
     assert_eq!(claimed_devices(&rig), Ok(vec![UUID.to_owned()]));
 }
 
 #[test]
 fn an_editor_s_copy_is_no_save_image_and_a_torn_image_is_unknown() {
-    let rig = Rig::of("t4");
-    rig.put("/etc/libvirt/qemu/a.xml.save", "<domain/>");
+    let rig = SimTestRig::with_gpu("t4");
+    rig.write_file("/etc/libvirt/qemu/a.xml.save", "<domain/>");
     assert_eq!(claimed_devices(&rig), Ok(Vec::new()));
-    rig.put("/var/lib/libvirt/qemu/save/a.save", "LibvirtQemudSa");
+    rig.write_file("/var/lib/libvirt/qemu/save/a.save", "LibvirtQemudSa");
     assert!(claimed_devices(&rig).unwrap_err().contains("a.save"));
 }
 
 #[test]
 fn a_snapshot_blocks_nothing_and_the_change_names_it() {
-    for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+    for interface in [SimDriverInterface::Mdev, SimDriverInterface::Vfio] {
         let rig = converged_a100(interface, HALVES);
-        let devices = rig.devices(first());
+        let devices = rig.devices(first_gpu());
         define_stopped_guest(&rig, "tenant", devices[1], GuestDeviceNaming::Hostdev);
-        rig.edit(|state| state.snapshot_guest(&rig.host.root, "tenant"))
+        rig.edit_sim(|state| state.snapshot_guest(&rig.host.root, "tenant"))
             .unwrap();
         rig.delete_guest("tenant");
-        rig.put(
+        rig.write_file(
             "/var/lib/libvirt/qemu/snapshot/other/torn.xml",
             "<domainsnap",
         );
 
         // While it can, the planner spares the snapshot's device.
         let report = rig.converge(&gpu_config("vgpus = { A100D-40C = 1 }"));
-        assert_eq!(rig.devices(first()), [devices[1]]);
+        assert_eq!(rig.devices(first_gpu()), [devices[1]]);
         assert_eq!(problem_messages(&report, "snapshot-affected"), [""; 0]);
         assert!(
             expect_problem(&report, "snapshots-unreadable")
@@ -224,14 +231,14 @@ fn a_snapshot_blocks_nothing_and_the_change_names_it() {
                 "the snapshot s1 of guest tenant names vGPU GRID A100D-40C on 0000:17:00.5"
             ));
         }
-        assert_eq!(rig.devices(first()), []);
+        assert_eq!(rig.devices(first_gpu()), []);
     }
 }
 
 #[test]
 fn proxmox_configs_are_read_with_their_sections_and_mappings() {
-    let rig = Rig::of("a100-80gb");
-    rig.put(
+    let rig = SimTestRig::with_gpu("a100-80gb");
+    rig.write_file(
         "/etc/pve/mapping/pci.cfg",
         "cards\n\tdescription two, of them\n\tmap id=10de:20b5,node=gpu01,path=0000:65:00.0\n\
          \tmap node=gpu02,path=0000:66:00.0\n\tmap node=gpu01,path=0000:67:00.0;0000:67:00.1\n\nother\n\tmap node=gpu01,path=0000:68:00.0\n",
@@ -275,7 +282,7 @@ fn proxmox_configs_are_read_with_their_sections_and_mappings() {
         ),
         ("template: 1\nhostpci0: 17:00.4", vec![]),
     ] {
-        rig.put("/etc/pve/qemu-server/101.conf", config);
+        rig.write_file("/etc/pve/qemu-server/101.conf", config);
         assert_eq!(claimed_devices(&rig).unwrap(), expected, "{config}");
     }
     for unclear in [
@@ -283,7 +290,7 @@ fn proxmox_configs_are_read_with_their_sections_and_mappings() {
         "hostpci0: pcie=1",
         "args: -device 'vfio-pci",
     ] {
-        rig.put("/etc/pve/qemu-server/101.conf", unclear);
+        rig.write_file("/etc/pve/qemu-server/101.conf", unclear);
         assert!(
             claimed_devices(&rig).unwrap_err().contains("101.conf"),
             "{unclear}"
@@ -293,12 +300,12 @@ fn proxmox_configs_are_read_with_their_sections_and_mappings() {
 
 #[test]
 fn a_proxmox_snapshot_or_template_is_named_and_blocks_nothing() {
-    let rig = converged_a100(DriverInterface::Vfio, HALVES);
-    rig.put(
+    let rig = converged_a100(SimDriverInterface::Vfio, HALVES);
+    rig.write_file(
         "/etc/pve/qemu-server/101.conf",
         "name: web\n\n[old]\nhostpci0: 0000:17:00.4\n",
     );
-    rig.put(
+    rig.write_file(
         "/etc/pve/qemu-server/102.conf",
         "name:\ntemplate: 1\nhostpci0: 0000:17:00.5\n",
     );
@@ -316,9 +323,9 @@ fn a_proxmox_snapshot_or_template_is_named_and_blocks_nothing() {
 
 #[test]
 fn a_proxmox_guest_whose_vgpu_is_made_at_its_start_keeps_room_for_it() {
-    for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+    for interface in [SimDriverInterface::Mdev, SimDriverInterface::Vfio] {
         let rig = converged_a100(interface, NO_VGPUS);
-        rig.put(
+        rig.write_file(
             "/etc/pve/qemu-server/105.conf",
             "name: cad\nhostpci2: 0000:17:00.6,mdev=nvidia-697\n",
         );
@@ -346,10 +353,10 @@ fn a_proxmox_guest_whose_vgpu_is_made_at_its_start_keeps_room_for_it() {
 fn the_proxmox_vgpus_that_fit_together_still_do_after_a_change() {
     let entry = |index: u32| format!("hostpci{index}: 0000:17:01.{index},mdev=nvidia-696\n");
     for configs in [vec![entry(0) + &entry(1)], vec![entry(0), entry(1)]] {
-        for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+        for interface in [SimDriverInterface::Mdev, SimDriverInterface::Vfio] {
             let rig = converged_a100(interface, NO_VGPUS);
             for (vmid, config) in configs.iter().enumerate() {
-                rig.put(&format!("/etc/pve/qemu-server/10{vmid}.conf"), config);
+                rig.write_file(&format!("/etc/pve/qemu-server/10{vmid}.conf"), config);
             }
             rig.assert_refused(
                 &gpu_config("vgpus = { A100D-20C = 3 }"),
@@ -364,18 +371,18 @@ fn the_proxmox_vgpus_that_fit_together_still_do_after_a_change() {
 fn the_guard_sees_a_guest_that_is_defined_in_the_middle_of_a_run() {
     let config = |body| format!("[[vgpu_definitions]]\nmatch.model = '*'\n{body}");
     for name in ["known", "new"] {
-        let rig = Rig::reference_host();
+        let rig = SimTestRig::reference_host();
         rig.converge(&config(HALVES));
         rig.define_guest("known", DeviceRef::Mdev(UUID.parse().unwrap()));
-        let device = rig.devices(second())[0];
+        let device = rig.devices(second_gpu())[0];
         let define = |event| {
-            if matches!(event, ProgressEvent::Finished { gpu, .. } if gpu == first()) {
+            if matches!(event, ProgressEvent::Finished { gpu, .. } if gpu == first_gpu()) {
                 rig.define_guest(name, device);
             }
         };
-        let request = RunRequest {
-            mode: RunMode::Apply,
-            ..RunRequest::default()
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
+            ..ReconcileRequest::default()
         };
         let report = reconcile::run(
             &rig.host,
@@ -384,13 +391,13 @@ fn the_guard_sees_a_guest_that_is_defined_in_the_middle_of_a_run() {
             &define,
         );
         assert_eq!(error_codes(&report), ["device-claimed"], "{name}");
-        assert!(rig.devices(second()).contains(&device));
+        assert!(rig.devices(second_gpu()).contains(&device));
     }
 }
 
 #[test]
 fn a_vgpu_that_proxmox_has_just_made_is_neither_removed_nor_restored() {
-    use vgpuctl_host::Kernel;
+    use vgpuctl_host::KernelAccess;
     let mdev = "00000002-0000-0000-0000-000000000105";
     let mdev_write = (
         "/sys/class/mdev_bus/0000:17:00.6/mdev_supported_types/nvidia-697/create",
@@ -401,26 +408,26 @@ fn a_vgpu_that_proxmox_has_just_made_is_neither_removed_nor_restored() {
         "697",
     );
     for (interface, (path, value), code) in [
-        (DriverInterface::Mdev, mdev_write, "device-claimed"),
-        (DriverInterface::Vfio, vf_write, "device-held"),
+        (SimDriverInterface::Mdev, mdev_write, "device-claimed"),
+        (SimDriverInterface::Vfio, vf_write, "device-held"),
     ] {
         let rig = converged_a100(interface, NO_VGPUS);
-        rig.put(
+        rig.write_file(
             "/etc/pve/qemu-server/105.conf",
             "name: cad\nhostpci2: 0000:17:00.6,mdev=nvidia-697\n",
         );
         let reservations = "/run/qemu-server/pci-id-reservations";
-        if interface == DriverInterface::Vfio {
-            rig.put(reservations, "0000:17:00.6 105 time:99999999999\n");
+        if interface == SimDriverInterface::Vfio {
+            rig.write_file(reservations, "0000:17:00.6 105 time:99999999999\n");
         }
         rig.sim.write(path, value).unwrap();
         rig.assert_refused(&gpu_config(NO_VGPUS), &[code]);
-        assert_eq!(rig.record().applied.vgpus, []);
+        assert_eq!(rig.first_gpu_record().applied.vgpus, []);
 
         // The VM has stopped, and Proxmox has removed its vGPU.
-        rig.put(reservations, "0000:17:00.6 105 pid:77\n");
-        let device = rig.devices(first())[0];
-        assert!(rig.edit(|state| state.remove_vgpu_as_operator(device)));
+        rig.write_file(reservations, "0000:17:00.6 105 pid:77\n");
+        let device = rig.devices(first_gpu())[0];
+        assert!(rig.edit_sim(|state| state.remove_vgpu_as_operator(device)));
         rig.assert_unchanged(&gpu_config(NO_VGPUS));
     }
 }
@@ -446,9 +453,9 @@ fn a_blocked_plan_names_a_stopped_guest_where_that_is_enough() {
         ),
     ] {
         for running in [0, 1] {
-            let rig = Rig::of(model);
+            let rig = SimTestRig::with_gpu(model);
             rig.converge(&gpu_config(two));
-            let types = rig.vgpu_types(first());
+            let types = rig.vgpu_types(first_gpu());
             let is_of_the_pair = |index: &usize| {
                 types
                     .iter()
@@ -458,7 +465,7 @@ fn a_blocked_plan_names_a_stopped_guest_where_that_is_enough() {
             };
             let pair: Vec<DeviceRef> = (0..types.len())
                 .filter(is_of_the_pair)
-                .map(|index| rig.devices(first())[index])
+                .map(|index| rig.devices(first_gpu())[index])
                 .collect();
             rig.start_guest("running", pair[running]);
             define_stopped_guest(
@@ -480,9 +487,9 @@ fn a_blocked_plan_names_a_stopped_guest_where_that_is_enough() {
 
 #[test]
 fn a_remedy_names_only_options_that_its_verb_takes() {
-    let rig = converged_a100(DriverInterface::Mdev, HALVES);
-    rig.define_guest("tenant", rig.devices(first())[1]);
-    let remedy = |report: RunReport| expect_problem(&report, "device-claimed").remedy.clone();
+    let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
+    rig.define_guest("tenant", rig.devices(first_gpu())[1]);
+    let remedy = |report: ReconcileReport| expect_problem(&report, "device-claimed").remedy.clone();
     let apply_remedy =
         "delete tenant or detach the device, or pass `--gpu 0000:17:00.0 --ignore-stopped-guests`";
     assert_eq!(remedy(rig.apply(&gpu_config(WHOLE))), apply_remedy);

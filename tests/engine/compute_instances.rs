@@ -1,20 +1,22 @@
 //! Tests of the compute instances in a MIG instance, which the host creates and a running guest may
 //! change.
 
-use crate::{Rig, first, gpu_config};
+use crate::{SimTestRig, first_gpu, gpu_config};
 
 const WHOLE: &str = "vgpus = { A100D-3-40C = 1 }";
 const THIRDS: &str = "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '1c.3g.40gb' = 3 }";
 
-fn converged_a100(body: &str) -> Rig {
-    let rig = Rig::of("a100-80gb");
+fn converged_a100(body: &str) -> SimTestRig {
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config(body));
     rig
 }
 
 /// Returns how many compute instances each MIG instance has, from the lowest slice up.
-fn compute_instance_counts(rig: &Rig) -> Vec<usize> {
-    let mut instances = rig.sim.view(|state| state.gpus[&first()].instances.clone());
+fn compute_instance_counts(rig: &SimTestRig) -> Vec<usize> {
+    let mut instances = rig
+        .sim
+        .view(|state| state.gpus[&first_gpu()].instances.clone());
     instances.sort_by_key(|instance| instance.start);
     instances
         .iter()
@@ -23,12 +25,12 @@ fn compute_instance_counts(rig: &Rig) -> Vec<usize> {
 }
 
 /// Gives every MIG instance the compute instances of the one in `body`, without vgpuctl.
-fn set_compute_instances_as(rig: &Rig, body: &str) {
+fn set_compute_instances_as(rig: &SimTestRig, body: &str) {
     let compute = converged_a100(body)
         .sim
-        .view(|state| state.gpus[&first()].instances[0].compute.clone());
-    rig.edit(|state| {
-        let instances = &mut state.gpus.get_mut(&first()).unwrap().instances;
+        .view(|state| state.gpus[&first_gpu()].instances[0].compute.clone());
+    rig.edit_sim(|state| {
+        let instances = &mut state.gpus.get_mut(&first_gpu()).unwrap().instances;
         for instance in instances {
             instance.compute.clone_from(&compute);
         }
@@ -37,22 +39,22 @@ fn set_compute_instances_as(rig: &Rig, body: &str) {
 
 #[test]
 fn no_instance_is_repartitioned_under_a_guest_or_a_process() {
-    type StartUser = fn(&Rig);
+    type StartUser = fn(&SimTestRig);
     let users: [(StartUser, &str); 4] = [
         (
-            |rig| rig.start_guest("train", rig.devices(first())[0]),
+            |rig| rig.start_guest("train", rig.devices(first_gpu())[0]),
             "device-held",
         ),
         (
-            |rig| rig.define_guest("train", rig.devices(first())[0]),
+            |rig| rig.define_guest("train", rig.devices(first_gpu())[0]),
             "device-claimed",
         ),
         (
-            |rig| rig.hold_unseen(rig.devices(first())[0]),
+            |rig| rig.start_hidden_holder(rig.devices(first_gpu())[0]),
             "device-held",
         ),
         (
-            |rig| rig.start_cuda_process(Some(rig.mig_instances(first()).first().unwrap().1)),
+            |rig| rig.start_cuda_process(Some(rig.mig_instances(first_gpu()).first().unwrap().1)),
             "device-held",
         ),
     ];
@@ -67,7 +69,7 @@ fn no_instance_is_repartitioned_under_a_guest_or_a_process() {
 fn a_running_guest_s_own_compute_instances_are_left_alone_and_undone_once_it_has_gone() {
     for (by_host, by_guest, expected) in [(WHOLE, THIRDS, 1), (THIRDS, WHOLE, 3)] {
         let rig = converged_a100(by_host);
-        rig.start_guest("train", rig.devices(first())[0]);
+        rig.start_guest("train", rig.devices(first_gpu())[0]);
         set_compute_instances_as(&rig, by_guest);
         rig.assert_unchanged(&gpu_config(by_host));
         rig.assert_unchanged("");
@@ -81,7 +83,7 @@ fn a_running_guest_s_own_compute_instances_are_left_alone_and_undone_once_it_has
 fn a_running_guest_exempts_only_its_own_instance() {
     let both = "vgpus = { A100D-3-40C = 2 }";
     let rig = converged_a100(both);
-    rig.start_guest("train", rig.devices(first())[0]);
+    rig.start_guest("train", rig.devices(first_gpu())[0]);
     set_compute_instances_as(&rig, THIRDS);
     rig.converge(&gpu_config(both));
     let mut counts = compute_instance_counts(&rig);
@@ -104,10 +106,10 @@ fn instances_of_one_profile_each_keep_their_own_compute_instances() {
 fn a_process_in_an_instance_that_someone_repartitioned_does_not_keep_the_others_from_being_restored()
  {
     let rig = converged_a100("mig_devices = { '3g.40gb' = 2 }");
-    rig.edit(|state| {
+    rig.edit_sim(|state| {
         state
             .gpus
-            .get_mut(&first())
+            .get_mut(&first_gpu())
             .unwrap()
             .instances
             .retain(|instance| instance.start == 0)
@@ -123,12 +125,12 @@ fn a_guest_s_own_compute_instances_are_not_recorded_while_a_foreign_instance_is_
     let rig = converged_a100(
         "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '3g.40gb' = 1, '4g.40gb' = 1 }",
     );
-    let before = rig.record().applied;
-    rig.start_guest("train", rig.devices(first())[0]);
-    rig.edit(|state| {
+    let before = rig.first_gpu_record().applied;
+    rig.start_guest("train", rig.devices(first_gpu())[0]);
+    rig.edit_sim(|state| {
         state
             .gpus
-            .get_mut(&first())
+            .get_mut(&first_gpu())
             .unwrap()
             .instances
             .retain(|instance| instance.start == 4)
@@ -138,7 +140,10 @@ fn a_guest_s_own_compute_instances_are_not_recorded_while_a_foreign_instance_is_
     assert_eq!(rig.plan("").gpus[0].planned.as_ref(), Some(&before));
     rig.converge("");
     assert_eq!(
-        (compute_instance_counts(&rig), rig.record().applied),
+        (
+            compute_instance_counts(&rig),
+            rig.first_gpu_record().applied
+        ),
         (vec![1, 3], before)
     );
 }

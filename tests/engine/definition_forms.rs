@@ -1,19 +1,19 @@
 //! Tests of each form of definition on each model of card.
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
+use vgpuctl_sim::{DriverBranch, FaultEffect, SimDriverInterface, SimDriverOperation, SimProcess};
 
 use crate::{
-    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
-    gpu_states, second,
+    GpuState, REFERENCE, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config,
+    gpu_config_for, gpu_states, second_gpu,
 };
 
 #[test]
 fn the_short_form_and_the_ansible_role_s_form_are_one_layout() {
-    let rig = Rig::at_reference_layout();
+    let rig = SimTestRig::at_reference_layout();
     let by_model = "[[vgpu_definitions]]\nmatch = { model = '*a100*80gb*' }\nvgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }\n";
     let (report, changes) = rig.changes_during(|| {
-        rig.converge(&(by_model.to_owned() + &asking_of(second(), "equal_vgpus = 2")))
+        rig.converge(&(by_model.to_owned() + &gpu_config_for(second_gpu(), "equal_vgpus = 2")))
     });
     assert_eq!(changes, [""; 0]);
     assert_eq!(report.gpus[1].definition.as_deref(), Some("config.toml:4"));
@@ -41,16 +41,16 @@ fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
         ),
         (matching(two) + &gpu_config("unmanaged = true"), 0),
     ] {
-        let rig = Rig::of("t4");
+        let rig = SimTestRig::with_gpu("t4");
         rig.converge(&config);
-        assert_eq!(rig.devices(first()).len(), expected, "{config}");
+        assert_eq!(rig.devices(first_gpu()).len(), expected, "{config}");
     }
     let pool = "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n";
     for (config, code) in [
         (matching(two) + &matching(four), "ambiguous-definition"),
         (gpu_config(two) + pool, "pool-conflict"),
     ] {
-        let report = Rig::of("t4").apply(&config);
+        let report = SimTestRig::with_gpu("t4").apply(&config);
         let lines: Vec<usize> = expect_problem(&report, code)
             .places
             .iter()
@@ -70,14 +70,14 @@ fn equal_vgpus_choose_the_series() {
         ("l40s", "equal_vgpus = 32", "nvidia-1147"),
         ("gvt-g", "equal_vgpus = 4", "i915-GVTg_V5_4"),
     ] {
-        let rig = Rig::of(model);
+        let rig = SimTestRig::with_gpu(model);
         rig.converge(&gpu_config(body));
         assert!(
-            rig.vgpu_types(first())
+            rig.vgpu_types(first_gpu())
                 .iter()
                 .all(|vgpu_type| vgpu_type == expected),
             "{body}: {:?}",
-            rig.vgpu_types(first())
+            rig.vgpu_types(first_gpu())
         );
     }
 }
@@ -142,7 +142,7 @@ fn an_impossible_definition_is_refused_with_a_possible_one_as_remedy() {
             "one size",
         ),
     ] {
-        let rig = Rig::of(model);
+        let rig = SimTestRig::with_gpu(model);
         let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(body)));
         let refusal = expect_problem(&report, code);
         assert!(
@@ -159,7 +159,7 @@ fn an_impossible_definition_is_refused_with_a_possible_one_as_remedy() {
 
 #[test]
 fn an_older_driver_takes_one_size_at_a_time() {
-    let report = Rig::new(&["a40"], DriverInterface::Mdev, DriverBranch::R535)
+    let report = SimTestRig::new(&["a40"], SimDriverInterface::Mdev, DriverBranch::R535)
         .plan(&gpu_config("vgpus = { 565 = 1, 563 = 1 }"));
     assert!(
         expect_problem(&report, "does-not-fit")
@@ -170,7 +170,7 @@ fn an_older_driver_takes_one_size_at_a_time() {
 
 #[test]
 fn modes_and_vfs_follow_the_form() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     for (body, mig_mode, vfs) in [
         ("virtual_functions = []", false, true),
         ("mig_devices = {}", true, false),
@@ -182,8 +182,8 @@ fn modes_and_vfs_follow_the_form() {
         rig.converge(&gpu_config(body));
         let modes = rig.sim.view(|state| {
             (
-                state.gpus[&first()].mig_mode,
-                state.gpus[&first()].vfs.is_some(),
+                state.gpus[&first_gpu()].mig_mode,
+                state.gpus[&first_gpu()].vfs.is_some(),
             )
         });
         assert_eq!(modes, (mig_mode, vfs), "{body}");
@@ -192,10 +192,14 @@ fn modes_and_vfs_follow_the_form() {
 
 #[test]
 fn compute_instances_are_recreated_without_their_gpu_instance() {
-    let rig = Rig::new(&["a100-80gb"], DriverInterface::Compute, DriverBranch::R580);
+    let rig = SimTestRig::new(
+        &["a100-80gb"],
+        SimDriverInterface::Compute,
+        DriverBranch::R580,
+    );
     let slices = || -> Vec<u32> {
         rig.sim.view(|state| {
-            state.gpus[&first()].instances[0]
+            state.gpus[&first_gpu()].instances[0]
                 .compute
                 .iter()
                 .map(|compute| compute.slices)
@@ -216,25 +220,25 @@ fn compute_instances_are_recreated_without_their_gpu_instance() {
 
 #[test]
 fn the_compute_profile_with_the_most_multiprocessors_is_chosen() {
-    let rig = Rig::of("h100-80gb");
+    let rig = SimTestRig::with_gpu("h100-80gb");
     rig.converge(&gpu_config("mig_devices = { '1g.20gb' = 1 }"));
     assert_eq!(
         rig.sim
-            .view(|state| state.gpus[&first()].instances[0].compute[0].profile),
+            .view(|state| state.gpus[&first_gpu()].instances[0].compute[0].profile),
         107
     );
 }
 
 #[test]
 fn a_cuda_process_blocks_a_mode_change() {
-    let rig = Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580);
+    let rig = SimTestRig::new(&["a30"], SimDriverInterface::Compute, DriverBranch::R580);
     let process = SimProcess {
         name: "train".into(),
-        client_of: Some(first()),
+        client_of: Some(first_gpu()),
         cuda: true,
         ..SimProcess::default()
     };
-    rig.edit(|state| state.start_process(process)).unwrap();
+    rig.edit_sim(|state| state.start_process(process)).unwrap();
     assert!(
         expect_problem(&rig.apply(&gpu_config("mig_devices = {}")), "device-held")
             .message
@@ -244,12 +248,12 @@ fn a_cuda_process_blocks_a_mode_change() {
 
 #[test]
 fn settings_that_are_left_out_are_left_alone() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config(
         "equal_vgpus = 2\nparams.a = 1\nscheduler = { policy = 'equal-share', time_slice_ms = 5 }",
     ));
     assert_eq!(
-        rig.sim.view(|state| state.gpus[&first()].scheduler),
+        rig.sim.view(|state| state.gpus[&first_gpu()].scheduler),
         (2, Some(5_000_000))
     );
     assert_eq!(
@@ -262,9 +266,9 @@ fn settings_that_are_left_out_are_left_alone() {
 #[test]
 fn a_running_guest_blocks_new_parameters_and_a_new_scheduler() {
     for setting in ["params.a = 1", "scheduler.policy = 'fixed-share'"] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config("equal_vgpus = 2"));
-        rig.start_guest("desk-1", rig.devices(first())[1]);
+        rig.start_guest("desk-1", rig.devices(first_gpu())[1]);
         let (report, changes) =
             rig.changes_during(|| rig.apply(&gpu_config(&format!("equal_vgpus = 2\n{setting}"))));
         assert_eq!(
@@ -277,9 +281,9 @@ fn a_running_guest_blocks_new_parameters_and_a_new_scheduler() {
 
 #[test]
 fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("passthrough = true"));
-    rig.start_guest("whole", DeviceRef::Pci(first()));
+    rig.start_guest("whole", DeviceRef::Pci(first_gpu()));
     assert_eq!(
         error_codes(&rig.apply(&gpu_config("equal_vgpus = 2"))),
         ["device-held"]
@@ -291,7 +295,7 @@ fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
     );
     assert!(
         rig.sim
-            .view(|state| state.describe_device(DeviceRef::Pci(first())).is_some())
+            .view(|state| state.describe_device(DeviceRef::Pci(first_gpu())).is_some())
     );
     rig.delete_guest("whole");
     rig.converge(&gpu_config("equal_vgpus = 2"));
@@ -299,52 +303,52 @@ fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
 
 #[test]
 fn a_vendor_vfio_type_is_cleared_once_the_driver_has_let_go_of_its_guest() {
-    let rig = Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580);
+    let rig = SimTestRig::new(&["l40s"], SimDriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&gpu_config("equal_vgpus = 1"));
-    rig.start_guest("desk-1", rig.devices(first())[0]);
+    rig.start_guest("desk-1", rig.devices(first_gpu())[0]);
     rig.delete_guest("desk-1");
     rig.converge(&gpu_config("equal_vgpus = 2"));
     assert_eq!(
-        (rig.vgpu_types(first()), rig.defined_mdevs().len()),
+        (rig.vgpu_types(first_gpu()), rig.defined_mdevs().len()),
         (vec!["nvidia-1155".to_owned(); 2], 0)
     );
 }
 
 #[test]
 fn without_nvml_a_removed_vgpu_is_still_put_back() {
-    let rig = Rig::at_reference_layout();
-    let before = rig.identities();
-    rig.remove_by_hand(rig.devices(first())[0]);
-    rig.remove_by_hand(rig.devices(second())[0]);
-    rig.edit(|state| state.nvml_broken = true);
+    let rig = SimTestRig::at_reference_layout();
+    let before = rig.vgpu_identities();
+    rig.remove_by_hand(rig.devices(first_gpu())[0]);
+    rig.remove_by_hand(rig.devices(second_gpu())[0]);
+    rig.edit_sim(|state| state.nvml_broken = true);
     assert_eq!(
         gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Failed, GpuState::Converged]
     );
-    assert_eq!(rig.identities(), before);
+    assert_eq!(rig.vgpu_identities(), before);
 }
 
 #[test]
 fn at_boot_one_vgpu_that_cannot_be_made_costs_the_others_nothing() {
-    let rig = Rig::at_reference_layout();
+    let rig = SimTestRig::at_reference_layout();
     rig.reboot();
-    rig.fault(
+    rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::CreateVgpu,
-        first(),
+        SimDriverOperation::CreateVgpu,
+        first_gpu(),
         Some(2),
     );
     assert_eq!(
         gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Failed, GpuState::Converged]
     );
-    assert_eq!(rig.identities().len(), 5);
+    assert_eq!(rig.vgpu_identities().len(), 5);
 }
 
 #[test]
 fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
-    let rig = Rig::at_reference_layout();
-    let before = (rig.identities(), rig.mig_instances(first()));
+    let rig = SimTestRig::at_reference_layout();
+    let before = (rig.vgpu_identities(), rig.mig_instances(first_gpu()));
     let (report, changes) = rig.changes_during(|| rig.reset(""));
     assert_eq!(error_codes(&report), [""; 0]);
     assert_eq!(
@@ -354,12 +358,15 @@ fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
             .count(),
         2
     );
-    assert_eq!((rig.identities(), rig.mig_instances(first())), before);
+    assert_eq!(
+        (rig.vgpu_identities(), rig.mig_instances(first_gpu())),
+        before
+    );
 }
 
 #[test]
 fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
-    let rig = Rig::at_reference_layout();
+    let rig = SimTestRig::at_reference_layout();
     assert_eq!(rig.changes_during(|| rig.unmanage("", false)).1, [""; 0]);
     assert_eq!(
         gpu_states(&rig.plan("")),
@@ -367,7 +374,7 @@ fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
     );
 
     rig.converge(REFERENCE);
-    rig.start_guest("render-1", rig.devices(first())[0]);
+    rig.start_guest("render-1", rig.devices(first_gpu())[0]);
     assert_eq!(error_codes(&rig.unmanage("", true)), ["device-held"]);
     assert_eq!(gpu_states(&rig.plan("")), [GpuState::Orphaned; 2]);
     rig.delete_guest("render-1");
@@ -375,17 +382,18 @@ fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
     assert!(
         rig.defined_mdevs()
             .into_iter()
-            .all(|device| rig.devices(second()).contains(&device))
+            .all(|device| rig.devices(second_gpu()).contains(&device))
     );
     assert!(
         rig.sim
-            .view(|state| state.gpus[&first()].vfs.is_none() && !state.gpus[&first()].mig_mode)
+            .view(|state| state.gpus[&first_gpu()].vfs.is_none()
+                && !state.gpus[&first_gpu()].mig_mode)
     );
 }
 
 #[test]
 fn a_gpu_that_is_passed_through_after_a_reboot_loses_its_mdevctl_definitions() {
-    let rig = Rig::new(&["t4"], DriverInterface::Vfio, DriverBranch::R580);
+    let rig = SimTestRig::new(&["t4"], SimDriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.reboot();
     rig.converge(&gpu_config("passthrough = true"));
@@ -394,30 +402,30 @@ fn a_gpu_that_is_passed_through_after_a_reboot_loses_its_mdevctl_definitions() {
 
 #[test]
 fn no_vgpu_is_restored_in_the_wrong_size_mode() {
-    let rig = Rig::of("l40s");
+    let rig = SimTestRig::with_gpu("l40s");
     rig.converge(&gpu_config("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"));
     rig.reboot();
-    rig.fault(
+    rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::SetMixedSize,
-        first(),
+        SimDriverOperation::SetMixedSize,
+        first_gpu(),
         None,
     );
     assert_eq!(
-        (gpu_states(&rig.apply("")), rig.devices(first())),
+        (gpu_states(&rig.apply("")), rig.devices(first_gpu())),
         (vec![GpuState::Failed], Vec::new())
     );
 }
 
 #[test]
 fn a_gpu_that_leaves_passthrough_for_nothing_returns_to_its_driver() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     for body in ["vgpus = {}", "passthrough = true", "vgpus = {}"] {
         rig.converge(&gpu_config(body));
     }
     assert_eq!(
         rig.sim
-            .view(|state| state.gpus[&first()].driver.clone())
+            .view(|state| state.gpus[&first_gpu()].driver.clone())
             .as_deref(),
         Some("nvidia")
     );

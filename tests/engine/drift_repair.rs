@@ -4,17 +4,19 @@
 
 use std::time::Duration;
 
-use vgpuctl_agent::reconcile::{DriftController, RunMode, RunReport, RunRequest, set_paused};
+use vgpuctl_agent::reconcile::{
+    DriftController, ReconcileMode, ReconcileReport, ReconcileRequest, set_paused,
+};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{PciAddress, ProblemCode};
-use vgpuctl_host::Kernel;
+use vgpuctl_host::KernelAccess;
 use vgpuctl_sim::{
-    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, SimProcess,
+    DriverBranch, FaultEffect, InjectedFault, SimDriverInterface, SimDriverOperation, SimProcess,
 };
 
 use crate::{
-    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
-    gpu_states, second,
+    GpuState, REFERENCE, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config,
+    gpu_config_for, gpu_states, second_gpu,
 };
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }\n";
@@ -22,35 +24,35 @@ const QUARTERS: &str = "vgpus = { A100D-20C = 4 }\n";
 
 /// A drift controller that a test drives as the daemon would.
 struct TestDriftDaemon<'a> {
-    rig: &'a Rig,
+    rig: &'a SimTestRig,
     drift: DriftController,
 }
 
 impl<'a> TestDriftDaemon<'a> {
-    fn start(rig: &'a Rig, config: &str) -> Self {
+    fn start(rig: &'a SimTestRig, config: &str) -> Self {
         let mut drift = DriftController::new(rig.host.clone(), Config::from_text(config));
         drift.repair(true, &|_| {});
         Self { rig, drift }
     }
 
-    fn apply(&mut self, config: &str, gpus: &[PciAddress]) -> RunReport {
-        let request = RunRequest {
-            mode: RunMode::Apply,
+    fn apply(&mut self, config: &str, gpus: &[PciAddress]) -> ReconcileReport {
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
             gpus: gpus.to_vec(),
-            ..RunRequest::default()
+            ..ReconcileRequest::default()
         };
         self.drift
             .apply(Config::from_text(config), &request, &|_| {})
     }
 
-    fn repair_after(&mut self, seconds: u64) -> RunReport {
+    fn repair_after(&mut self, seconds: u64) -> ReconcileReport {
         self.rig.sim.pause(Duration::from_secs(seconds));
         self.drift.repair(false, &|_| {})
     }
 
     /// Lets `seconds` pass, and asserts that the next repair run changes nothing.
     #[track_caller]
-    fn assert_no_change_after(&mut self, seconds: u64) -> RunReport {
+    fn assert_no_change_after(&mut self, seconds: u64) -> ReconcileReport {
         let rig = self.rig;
         let (report, changes) = rig.changes_during(|| self.repair_after(seconds));
         assert_eq!(changes, [""; 0]);
@@ -64,9 +66,9 @@ impl<'a> TestDriftDaemon<'a> {
 }
 
 /// Returns a daemon that has been asked for quarters while a guest runs on one of the halves.
-fn daemon_with_blocked_change<'a>(rig: &'a Rig, settings: &str) -> TestDriftDaemon<'a> {
+fn daemon_with_blocked_change<'a>(rig: &'a SimTestRig, settings: &str) -> TestDriftDaemon<'a> {
     let mut daemon = TestDriftDaemon::start(rig, &(gpu_config(HALVES) + settings));
-    rig.start_guest("render-1", rig.devices(first())[0]);
+    rig.start_guest("render-1", rig.devices(first_gpu())[0]);
     assert_eq!(
         gpu_states(&daemon.apply(&(gpu_config(QUARTERS) + settings), &[])),
         [GpuState::Blocked]
@@ -77,17 +79,17 @@ fn daemon_with_blocked_change<'a>(rig: &'a Rig, settings: &str) -> TestDriftDaem
 
 #[test]
 fn what_is_lost_is_restored_at_once() {
-    let rig = Rig::reference_host();
+    let rig = SimTestRig::reference_host();
     let mut daemon = TestDriftDaemon::start(&rig, REFERENCE);
-    let before = rig.identities();
-    rig.remove_by_hand(rig.devices(first())[2]);
+    let before = rig.vgpu_identities();
+    rig.remove_by_hand(rig.devices(first_gpu())[2]);
     assert_eq!(
-        (gpu_states(&daemon.repair_after(0)), rig.identities()),
+        (gpu_states(&daemon.repair_after(0)), rig.vgpu_identities()),
         (vec![GpuState::Converged; 2], before.clone())
     );
-    rig.edit(|state| state.reload_driver()).unwrap();
+    rig.edit_sim(|state| state.reload_driver()).unwrap();
     assert_eq!(
-        (gpu_states(&daemon.repair_after(0)), rig.identities()),
+        (gpu_states(&daemon.repair_after(0)), rig.vgpu_identities()),
         (vec![GpuState::Converged; 2], before)
     );
     assert_eq!(daemon.seconds_to_next_run(), None);
@@ -96,12 +98,12 @@ fn what_is_lost_is_restored_at_once() {
 #[test]
 fn a_foreign_vgpu_is_removed_only_once_it_has_been_idle_for_settle_and_never_joins_the_layout() {
     for settings in ["", "[nova]"] {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         let mut daemon = TestDriftDaemon::start(
             &rig,
             &(gpu_config("vgpus = { A100D-20C = 2 }\n") + settings),
         );
-        let managed = rig.devices(first());
+        let managed = rig.devices(first_gpu());
         let foreign_vgpu = rig.create_by_hand("0000:17:01.0", "nvidia-696", 1);
         let report = daemon.assert_no_change_after(3600);
         assert_eq!(error_codes(&report), ["device-settling"]);
@@ -113,35 +115,41 @@ fn a_foreign_vgpu_is_removed_only_once_it_has_been_idle_for_settle_and_never_joi
 
         rig.remove_by_hand(managed[0]);
         daemon.repair_after(599);
-        assert_eq!(rig.devices(first()), [managed[0], managed[1], foreign_vgpu]);
+        assert_eq!(
+            rig.devices(first_gpu()),
+            [managed[0], managed[1], foreign_vgpu]
+        );
         daemon.repair_after(1);
-        assert_eq!(rig.devices(first()), managed);
+        assert_eq!(rig.devices(first_gpu()), managed);
     }
 }
 
 #[test]
 fn a_foreign_vgpu_in_the_way_holds_up_only_the_vgpu_that_it_displaced() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let mut daemon = TestDriftDaemon::start(&rig, &gpu_config(HALVES));
-    let managed = rig.devices(first());
+    let managed = rig.devices(first_gpu());
     for device in &managed {
         rig.remove_by_hand(*device);
     }
     let foreign_vgpu = rig.create_by_hand("0000:17:00.4", "nvidia-697", 1);
     daemon.repair_after(0);
-    assert_eq!(rig.devices(first()), [foreign_vgpu, managed[1]]);
+    assert_eq!(rig.devices(first_gpu()), [foreign_vgpu, managed[1]]);
     // The foreign vGPU is what the definition asks for, and a live UUID goes before a recorded one.
     assert_eq!(
-        (gpu_states(&daemon.repair_after(600)), rig.devices(first())),
+        (
+            gpu_states(&daemon.repair_after(600)),
+            rig.devices(first_gpu())
+        ),
         (vec![GpuState::Converged], vec![foreign_vgpu, managed[1]])
     );
 }
 
 #[test]
 fn a_blocked_change_is_finished_a_whole_settle_after_the_guest_has_left() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let mut daemon = daemon_with_blocked_change(&rig, "");
-    let device = rig.devices(first())[0];
+    let device = rig.devices(first_gpu())[0];
     // In a hard reboot the domain is undefined, the driver drops the mdev, and the guest comes
     // back.
     rig.delete_guest("render-1");
@@ -156,7 +164,7 @@ fn a_blocked_change_is_finished_a_whole_settle_after_the_guest_has_left() {
     assert_eq!(
         (
             gpu_states(&daemon.repair_after(1)),
-            rig.devices(first()).len()
+            rig.devices(first_gpu()).len()
         ),
         (vec![GpuState::Converged], 4)
     );
@@ -168,7 +176,7 @@ fn without_finish_blocked_the_change_waits_for_an_apply_across_restarts() {
         "[nova]\n[daemon]\nsettle = 0",
         "[daemon]\nfinish_blocked = false",
     ] {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         let mut daemon = daemon_with_blocked_change(&rig, settings);
         rig.delete_guest("render-1");
         for _start in 0..2 {
@@ -183,50 +191,50 @@ fn without_finish_blocked_the_change_waits_for_an_apply_across_restarts() {
             );
             daemon = TestDriftDaemon::start(&rig, &(gpu_config(QUARTERS) + settings));
         }
-        rig.remove_by_hand(rig.devices(first())[0]);
+        rig.remove_by_hand(rig.devices(first_gpu())[0]);
         daemon.repair_after(0);
-        assert_eq!(rig.vgpu_types(first()), ["nvidia-697"; 2]);
+        assert_eq!(rig.vgpu_types(first_gpu()), ["nvidia-697"; 2]);
         daemon.apply(&(gpu_config(QUARTERS) + settings), &[]);
-        assert_eq!(rig.vgpu_types(first()), ["nvidia-696"; 4]);
+        assert_eq!(rig.vgpu_types(first_gpu()), ["nvidia-696"; 4]);
     }
 }
 
 #[test]
 fn a_mig_instance_settles_after_its_cuda_process() {
-    let rig = Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580);
+    let rig = SimTestRig::new(&["a30"], SimDriverInterface::Compute, DriverBranch::R580);
     let mut daemon = TestDriftDaemon::start(&rig, &gpu_config("mig_devices = { '4g.24gb' = 1 }"));
     let process = SimProcess {
         name: "job".into(),
-        client_of: Some(first()),
+        client_of: Some(first_gpu()),
         cuda: true,
         instance: Some(0),
         ..SimProcess::default()
     };
-    rig.edit(|state| state.start_process(process)).unwrap();
+    rig.edit_sim(|state| state.start_process(process)).unwrap();
     daemon.apply(&gpu_config("mig_devices = { '2g.12gb' = 2 }"), &[]);
-    rig.edit(|state| state.stop_processes(|_| true));
+    rig.edit_sim(|state| state.stop_processes(|_| true));
     assert_eq!(
         error_codes(&daemon.assert_no_change_after(3600)),
         ["device-settling"]
     );
     daemon.repair_after(600);
-    assert_eq!(rig.mig_instances(first()).len(), 2);
+    assert_eq!(rig.mig_instances(first_gpu()).len(), 2);
 }
 
 #[test]
 fn what_an_automatic_change_made_need_not_settle_before_its_rollback() {
     for (from, to, operation) in [
-        (HALVES, QUARTERS, DriverOperation::CreateVgpu),
+        (HALVES, QUARTERS, SimDriverOperation::CreateVgpu),
         (
             "vgpus = { A100D-7-80C = 1 }",
             "vgpus = { A100D-1-10C = 4 }",
-            DriverOperation::CreateMigInstance,
+            SimDriverOperation::CreateMigInstance,
         ),
     ] {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         let mut daemon = TestDriftDaemon::start(&rig, &gpu_config(from));
-        let before = rig.identities();
-        rig.start_guest("render-1", rig.devices(first())[0]);
+        let before = rig.vgpu_identities();
+        rig.start_guest("render-1", rig.devices(first_gpu())[0]);
         daemon.apply(&gpu_config(to), &[]);
         rig.delete_guest("render-1");
         daemon.assert_no_change_after(0);
@@ -237,9 +245,9 @@ fn what_an_automatic_change_made_need_not_settle_before_its_rollback() {
             after: 3,
             times: Some(1),
         };
-        rig.edit(|state| state.faults.push(fault));
+        rig.edit_sim(|state| state.faults.push(fault));
         assert_eq!(
-            (gpu_states(&daemon.repair_after(600)), rig.identities()),
+            (gpu_states(&daemon.repair_after(600)), rig.vgpu_identities()),
             (vec![GpuState::Failed], before),
             "{to}"
         );
@@ -248,28 +256,28 @@ fn what_an_automatic_change_made_need_not_settle_before_its_rollback() {
 
 #[test]
 fn a_restart_applies_only_if_the_config_has_changed_or_its_apply_was_cut_short() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let one = gpu_config("vgpus = { A100D-40C = 1 }");
     TestDriftDaemon::start(&rig, &one);
     rig.create_by_hand("0000:17:01.0", "nvidia-697", 1);
     let mut daemon = TestDriftDaemon::start(&rig, &one);
-    assert_eq!(rig.devices(first()).len(), 2);
+    assert_eq!(rig.devices(first_gpu()).len(), 2);
 
     rig.sim.set_call_hook(Some(Box::new(|_| true)));
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| daemon.apply(&one, &[]))).unwrap_err();
     rig.sim.set_call_hook(None);
     TestDriftDaemon::start(&rig, &one);
-    assert_eq!(rig.devices(first()).len(), 1);
+    assert_eq!(rig.devices(first_gpu()).len(), 1);
     TestDriftDaemon::start(&rig, &gpu_config(QUARTERS));
-    assert_eq!(rig.devices(first()).len(), 4);
+    assert_eq!(rig.devices(first_gpu()).len(), 4);
 }
 
 #[test]
 fn an_apply_for_one_gpu_does_not_hand_the_new_config_to_the_others() {
-    let rig = Rig::reference_host();
+    let rig = SimTestRig::reference_host();
     let mut daemon = TestDriftDaemon::start(&rig, REFERENCE);
-    let both = gpu_config(QUARTERS) + &asking_of(second(), QUARTERS);
-    daemon.apply(&both, &[first()]);
+    let both = gpu_config(QUARTERS) + &gpu_config_for(second_gpu(), QUARTERS);
+    daemon.apply(&both, &[first_gpu()]);
     daemon.assert_no_change_after(3600);
     assert_eq!(
         gpu_states(&daemon.assert_no_change_after(3600)),
@@ -283,7 +291,7 @@ fn an_apply_for_one_gpu_does_not_hand_the_new_config_to_the_others() {
 
 #[test]
 fn a_gpu_that_unmanage_let_go_is_not_taken_back_automatically() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let mut daemon = TestDriftDaemon::start(&rig, &gpu_config(HALVES));
     rig.unmanage("", true);
     daemon.assert_no_change_after(0);
@@ -303,20 +311,20 @@ fn a_gpu_that_unmanage_let_go_is_not_taken_back_automatically() {
 
 #[test]
 fn a_gpu_that_keeps_failing_is_tried_less_and_less_and_holds_up_no_other() {
-    let rig = Rig::reference_host();
+    let rig = SimTestRig::reference_host();
     let mut daemon = TestDriftDaemon::start(&rig, REFERENCE);
-    rig.remove_by_hand(rig.devices(first())[0]);
-    rig.fault(
+    rig.remove_by_hand(rig.devices(first_gpu())[0]);
+    rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::CreateVgpu,
-        first(),
+        SimDriverOperation::CreateVgpu,
+        first_gpu(),
         None,
     );
     daemon.repair_after(0);
     let mut delays = Vec::new();
     for _ in 0..11 {
         let delay = daemon.seconds_to_next_run().unwrap();
-        rig.remove_by_hand(rig.devices(second())[0]);
+        rig.remove_by_hand(rig.devices(second_gpu())[0]);
         let report = daemon.repair_after(delay - 1);
         assert_eq!(
             (gpu_states(&report), report.gpus[0].is_backing_off),
@@ -326,7 +334,7 @@ fn a_gpu_that_keeps_failing_is_tried_less_and_less_and_holds_up_no_other() {
         delays.push(delay);
     }
     assert_eq!(delays, [2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900]);
-    rig.edit(|state| state.clear_faults());
+    rig.edit_sim(|state| state.clear_faults());
     assert_eq!(
         (
             gpu_states(&daemon.repair_after(900)),
@@ -338,8 +346,8 @@ fn a_gpu_that_keeps_failing_is_tried_less_and_less_and_holds_up_no_other() {
 
 #[test]
 fn a_late_driver_ends_the_backing_off() {
-    let rig = Rig::reference_host();
-    rig.edit(|state| state.delay_driver(Duration::MAX));
+    let rig = SimTestRig::reference_host();
+    rig.edit_sim(|state| state.delay_driver(Duration::MAX));
     let mut daemon = TestDriftDaemon::start(&rig, REFERENCE);
     for _ in 0..12 {
         assert_eq!(
@@ -347,7 +355,7 @@ fn a_late_driver_ends_the_backing_off() {
             ["driver-not-loaded"; 2]
         );
     }
-    rig.edit(|state| state.clear_faults());
+    rig.edit_sim(|state| state.clear_faults());
     assert_eq!(
         gpu_states(&daemon.repair_after(0)),
         [GpuState::Converged; 2]
@@ -356,11 +364,11 @@ fn a_late_driver_ends_the_backing_off() {
 
 #[test]
 fn a_pause_stops_every_write_outlasts_a_restart_and_ends_at_a_reboot() {
-    let rig = Rig::reference_host();
+    let rig = SimTestRig::reference_host();
     let mut daemon = TestDriftDaemon::start(&rig, REFERENCE);
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     set_paused(&rig.host, true, &|_| {}).unwrap();
-    rig.edit(|state| state.reload_driver()).unwrap();
+    rig.edit_sim(|state| state.reload_driver()).unwrap();
     // Not even NVML is opened, which would keep the module from being unloaded.
     rig.sim.set_call_hook(Some(Box::new(|_| true)));
     for report in [
@@ -375,14 +383,14 @@ fn a_pause_stops_every_write_outlasts_a_restart_and_ends_at_a_reboot() {
     assert!(rig.plan(REFERENCE).observed.paused);
     rig.reboot();
     assert_eq!(
-        (gpu_states(&daemon.repair_after(0)), rig.identities()),
+        (gpu_states(&daemon.repair_after(0)), rig.vgpu_identities()),
         (vec![GpuState::Converged; 2], before)
     );
 }
 
 #[test]
 fn time_under_a_pause_does_not_count_as_idle() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let mut daemon = daemon_with_blocked_change(&rig, "");
     rig.delete_guest("render-1");
     daemon.assert_no_change_after(0);
@@ -395,11 +403,11 @@ fn time_under_a_pause_does_not_count_as_idle() {
 
 #[test]
 fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config(HALVES));
-    let uuid = rig.devices(first())[0];
+    let uuid = rig.devices(first_gpu())[0];
     rig.start_guest("render-1", uuid);
-    let messages = |report: RunReport| -> Vec<String> {
+    let messages = |report: ReconcileReport| -> Vec<String> {
         report
             .all_problems()
             .filter(|problem| problem.code != ProblemCode::DefinitionSetAside)
@@ -412,7 +420,7 @@ fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
     let moved = "the driver has moved 0000:17:00.0 from mdevs to vendor VFIO: its vGPUs are now VFs, with no UUID";
 
     rig.reboot();
-    rig.edit(|state| state.flavour = DriverInterface::Vfio);
+    rig.edit_sim(|state| state.flavour = SimDriverInterface::Vfio);
     assert_eq!(
         messages(rig.apply(&gpu_config(HALVES))),
         [moved, &cannot_start]
@@ -424,9 +432,9 @@ fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
     rig.reboot();
     assert_eq!(messages(rig.apply(&gpu_config(HALVES))), [cannot_start]);
 
-    rig.start_guest("render-1", rig.devices(first())[0]);
+    rig.start_guest("render-1", rig.devices(first_gpu())[0]);
     rig.reboot();
-    rig.edit(|state| state.flavour = DriverInterface::Mdev);
+    rig.edit_sim(|state| state.flavour = SimDriverInterface::Mdev);
     let back = messages(rig.apply(&gpu_config(HALVES)));
     assert!(
         back[0].contains("from vendor VFIO to mdevs")

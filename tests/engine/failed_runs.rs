@@ -1,24 +1,24 @@
 //! Tests of what a run that fails or is killed leaves behind, and of what it reports.
 
 use vgpuctl_core::model::{ProblemCode, ProblemKind};
-use vgpuctl_sim::{DriverOperation, FaultEffect, InjectedFault};
+use vgpuctl_sim::{FaultEffect, InjectedFault, SimDriverOperation};
 
-use crate::{GpuState, Rig, error_codes, expect_problem, first, gpu_config, gpu_states};
+use crate::{GpuState, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, gpu_states};
 
-fn fail_creation_after(rig: &Rig, after: u32, times: Option<u32>) {
+fn fail_creation_after(rig: &SimTestRig, after: u32, times: Option<u32>) {
     let fault = InjectedFault {
         effect: FaultEffect::Fail,
-        operation: Some(DriverOperation::CreateVgpu),
+        operation: Some(SimDriverOperation::CreateVgpu),
         gpu: None,
         after,
         times,
     };
-    rig.edit(|state| state.faults = vec![fault]);
+    rig.edit_sim(|state| state.faults = vec![fault]);
 }
 
 #[test]
 fn a_failure_that_the_second_try_repairs_is_only_a_warning() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     let config = gpu_config("equal_vgpus = 2");
     rig.converge(&config);
     rig.reboot();
@@ -35,15 +35,15 @@ fn a_failure_that_the_second_try_repairs_is_only_a_warning() {
 
 #[test]
 fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 1"));
     fail_creation_after(&rig, 2, Some(1));
     let root = rig.host.root.clone();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
-        if let Some(second_vgpu) = state.gpus[&first()].vgpus.get(1)
+        if let Some(second_vgpu) = state.gpus[&first_gpu()].vgpus.get(1)
             && state.guests.is_empty()
         {
-            let device = state.device_ref(first(), second_vgpu);
+            let device = state.device_ref(first_gpu(), second_vgpu);
             state.start_guest(&root, "early", &[device]).unwrap();
         }
         false
@@ -56,13 +56,13 @@ fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore()
 
 #[test]
 fn a_restore_stops_at_a_mode_change_that_fails() {
-    let rig = Rig::of("h100-80gb");
+    let rig = SimTestRig::with_gpu("h100-80gb");
     rig.converge(&gpu_config("vgpus = { H100-7-80C = 1 }"));
     rig.reboot();
-    rig.fault(
+    rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::SetMigMode,
-        first(),
+        SimDriverOperation::SetMigMode,
+        first_gpu(),
         None,
     );
     let report = rig.apply("");
@@ -74,14 +74,14 @@ fn a_restore_stops_at_a_mode_change_that_fails() {
 
 #[test]
 fn a_restore_stops_at_a_removal_that_fails() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    rig.remove_by_hand(rig.devices(first())[0]);
+    rig.remove_by_hand(rig.devices(first_gpu())[0]);
     rig.create_by_hand("0000:17:00.4", "nvidia-565", 1);
-    rig.fault(
+    rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::RemoveVgpu,
-        first(),
+        SimDriverOperation::RemoveVgpu,
+        first_gpu(),
         None,
     );
     rig.assert_refused("", &["driver-refused"]);
@@ -96,7 +96,7 @@ fn an_mdev_s_definition_goes_with_it_at_once_unless_it_is_to_come_back() {
         |old| format!("virtual_functions = [{{ mdev_type = 566, index = 1, uuid = '{old}' }}]");
     let old = vgpuctl_core::model::derived_uuid("0000:17:00.4");
     for (body, definitions) in [("equal_vgpus = 2", 1), (&renamed, 0), (&moved(old), 0)] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config("equal_vgpus = 1"));
         rig.apply_and_kill_after(&gpu_config(body), 1, ": create ");
         assert_eq!(rig.defined_mdevs().len(), definitions, "{body}");
@@ -105,16 +105,16 @@ fn an_mdev_s_definition_goes_with_it_at_once_unless_it_is_to_come_back() {
 
 #[test]
 fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.reboot();
     for made in [0, 1] {
         fail_creation_after(&rig, made, None);
         assert_eq!(gpu_states(&rig.apply("")), [GpuState::Failed]);
-        assert_eq!(rig.devices(first()).len(), made as usize);
+        assert_eq!(rig.devices(first_gpu()).len(), made as usize);
         assert_eq!(
             rig.defined_mdevs(),
-            rig.devices(first()).into_iter().collect()
+            rig.devices(first_gpu()).into_iter().collect()
         );
     }
     // The mdev that is still absent was not defined again, only to be set aside again.
@@ -127,9 +127,9 @@ fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() 
 
 #[test]
 fn an_mdev_is_not_defined_until_it_is_on_record() {
-    let rig = Rig::of("t4");
+    let rig = SimTestRig::with_gpu("t4");
     rig.create_by_hand("0000:17:00.0", "nvidia-233", 1);
-    rig.put(
+    rig.write_file(
         "/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way",
         "",
     );
@@ -142,25 +142,25 @@ fn an_mdev_is_not_defined_until_it_is_on_record() {
 
 #[test]
 fn a_foreign_vgpu_that_is_only_tolerated_is_not_defined() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("vgpus = { A40-12Q = 2 }"));
     let defined = rig.defined_mdevs();
-    rig.create_by_hand("0000:17:00.6", &rig.vgpu_types(first())[0], 1);
+    rig.create_by_hand("0000:17:00.6", &rig.vgpu_types(first_gpu())[0], 1);
     assert_eq!(gpu_states(&rig.apply("")), [GpuState::Orphaned]);
     assert_eq!(
-        (rig.devices(first()).len(), rig.defined_mdevs()),
+        (rig.devices(first_gpu()).len(), rig.defined_mdevs()),
         (3, defined)
     );
 }
 
 #[test]
 fn a_vgpu_whose_vf_the_card_no_longer_has_costs_no_other_its_return() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config(
         "virtual_functions = [{ mdev_type = 565, index = 0 }, { mdev_type = 565, index = 3 }]",
     ));
     rig.reboot();
     rig.alter_card(|card| card.total_vfs = 3);
     assert_eq!(error_codes(&rig.apply("")), ["not-restored"]);
-    assert_eq!(rig.devices(first()).len(), 1);
+    assert_eq!(rig.devices(first_gpu()).len(), 1);
 }

@@ -4,14 +4,16 @@
 
 use std::time::Duration;
 
-use vgpuctl_sim::{DriverBranch, DriverInterface};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface};
 
-use crate::{GpuState, REFERENCE, Rig, error_codes, expect_problem, first, gpu_config, gpu_states};
+use crate::{
+    GpuState, REFERENCE, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, gpu_states,
+};
 
 /// Takes every vGPU and MIG instance away, as another tool might, and leaves the VFs.
-fn remove_all_devices(rig: &Rig) {
-    rig.edit(|state| {
-        let gpu = state.gpus.get_mut(&first()).unwrap();
+fn remove_all_devices(rig: &SimTestRig) {
+    rig.edit_sim(|state| {
+        let gpu = state.gpus.get_mut(&first_gpu()).unwrap();
         gpu.vgpus.clear();
         gpu.instances.clear();
     });
@@ -29,13 +31,13 @@ fn a_driver_that_is_broken_is_reported_once_and_leaves_the_record_as_it_was() {
     ];
     let config = gpu_config("vgpus = { A100D-2-20C = 2, A100D-1-10C = 1 }");
     for (code, break_host) in cases {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         rig.converge(&config);
-        let before = rig.record();
-        rig.edit(break_host);
+        let before = rig.first_gpu_record();
+        rig.edit_sim(break_host);
         for config in [&config, ""] {
             rig.assert_refused(config, &[code]);
-            assert_eq!(rig.record(), before, "{code}");
+            assert_eq!(rig.first_gpu_record(), before, "{code}");
             assert_eq!(
                 rig.plan(config).gpus[0].observed.layout.as_ref(),
                 Some(&before.applied),
@@ -51,21 +53,21 @@ fn a_layout_outlasts_a_boot_with_a_driver_that_makes_no_vgpus() {
         ("equal_vgpus = 1", &["not-restored"][..]),
         ("virtual_functions = []", &[]),
     ] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config(body));
-        let before = rig.record().applied;
+        let before = rig.first_gpu_record().applied;
         rig.reboot();
-        rig.edit(|state| state.flavour = DriverInterface::Compute);
+        rig.edit_sim(|state| state.flavour = SimDriverInterface::Compute);
         rig.assert_refused("", expected);
-        assert_eq!(rig.record().applied, before);
+        assert_eq!(rig.first_gpu_record().applied, before);
     }
 }
 
 #[test]
 fn without_nvml_a_change_of_mig_instances_is_not_begun() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config("vgpus = { A100D-2-20C = 2 }"));
-    rig.edit(|state| state.nvml_broken = true);
+    rig.edit_sim(|state| state.nvml_broken = true);
     rig.assert_refused(
         &gpu_config("vgpus = { A100D-2-20C = 1 }"),
         &["nvml-unavailable"],
@@ -82,13 +84,16 @@ fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_verified() {
         "vgpus = { A40-24Q = 1, A40-12Q = 2 }",
         "equal_vgpus = 2\nscheduler.policy = 'equal-share'",
     ] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config(body));
-        let before = rig.identities();
-        rig.remove_by_hand(rig.devices(first())[1]);
-        rig.edit(|state| state.nvml_broken = true);
+        let before = rig.vgpu_identities();
+        rig.remove_by_hand(rig.devices(first_gpu())[1]);
+        rig.edit_sim(|state| state.nvml_broken = true);
         assert_eq!(
-            (error_codes(&rig.apply(&gpu_config(body))), rig.identities()),
+            (
+                error_codes(&rig.apply(&gpu_config(body))),
+                rig.vgpu_identities()
+            ),
             (vec!["nvml-unavailable"], before)
         );
     }
@@ -96,22 +101,22 @@ fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_verified() {
 
 #[test]
 fn a_card_that_lost_its_driver_returns_to_its_last_applied_layout() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     rig.reboot();
-    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().driver = None);
+    rig.edit_sim(|state| state.gpus.get_mut(&first_gpu()).unwrap().driver = None);
     let report = rig.plan("");
     expect_problem(&report, "plan-incomplete");
-    assert_eq!(report.gpus[0].planned, Some(rig.record().applied));
+    assert_eq!(report.gpus[0].planned, Some(rig.first_gpu_record().applied));
     rig.converge("");
-    assert_eq!(rig.identities(), before);
+    assert_eq!(rig.vgpu_identities(), before);
 }
 
 #[test]
 fn a_gpu_that_was_passed_through_from_the_start_is_held_and_reset_without_its_driver() {
-    let rig = Rig::of("a40");
-    rig.edit(|state| state.swap_driver("nvidia", "vfio-pci"));
+    let rig = SimTestRig::with_gpu("a40");
+    rig.edit_sim(|state| state.swap_driver("nvidia", "vfio-pci"));
     rig.converge(&gpu_config("passthrough = true"));
     rig.assert_unchanged("");
     let (report, changes) = rig.changes_during(|| rig.reset(""));
@@ -124,7 +129,7 @@ fn reset_makes_every_vgpu_anew_and_leaves_mig_mode_on() {
         ("t4", "equal_vgpus = 2"),
         ("a30", "vgpus = { A30-2-12C = 2 }"),
     ] {
-        let rig = Rig::of(model);
+        let rig = SimTestRig::with_gpu(model);
         rig.converge(&gpu_config(body));
         let (_, changes) = rig.changes_during(|| rig.reset(""));
         let count = |word| changes.iter().filter(|line| line.contains(word)).count();
@@ -138,13 +143,13 @@ fn reset_makes_every_vgpu_anew_and_leaves_mig_mode_on() {
 
 #[test]
 fn a_reset_that_is_blocked_says_so_even_though_it_restored_a_vgpu() {
-    let rig = Rig::at_reference_layout();
-    let before = rig.identities();
-    rig.start_guest("render-1", rig.devices(first())[0]);
-    rig.remove_by_hand(rig.devices(first())[1]);
+    let rig = SimTestRig::at_reference_layout();
+    let before = rig.vgpu_identities();
+    rig.start_guest("render-1", rig.devices(first_gpu())[0]);
+    rig.remove_by_hand(rig.devices(first_gpu())[1]);
     let report = rig.reset(REFERENCE);
     assert_eq!(
-        (gpu_states(&report), rig.identities()),
+        (gpu_states(&report), rig.vgpu_identities()),
         (vec![GpuState::Blocked], before)
     );
     assert!(
@@ -161,23 +166,23 @@ fn an_idle_foreign_instance_is_tolerated_and_never_joins_the_layout() {
             "vgpus = { A100D-2-20C = 1 }",
             "mig_devices = { '2g.20gb' = 1 }",
         ] {
-            let rig = Rig::of("a100-80gb");
+            let rig = SimTestRig::with_gpu("a100-80gb");
             rig.converge(&gpu_config(body));
-            let managed = rig.mig_instances(first());
+            let managed = rig.mig_instances(first_gpu());
             rig.create_instance_by_hand(profile, 0);
             rig.assert_unchanged("");
             rig.reboot();
             rig.converge("");
-            assert_eq!(rig.mig_instances(first()), managed, "{body}");
+            assert_eq!(rig.mig_instances(first_gpu()), managed, "{body}");
         }
     }
 }
 
 #[test]
 fn a_busy_foreign_instance_costs_only_the_instances_that_have_no_room() {
-    let rig = Rig::of("a30");
+    let rig = SimTestRig::with_gpu("a30");
     rig.converge(&gpu_config("mig_devices = { '2g.12gb' = 2 }"));
-    let before = rig.record().applied;
+    let before = rig.first_gpu_record().applied;
     remove_all_devices(&rig);
     rig.create_instance_by_hand(14, 0);
     rig.create_instance_by_hand(14, 1);
@@ -188,22 +193,22 @@ fn a_busy_foreign_instance_costs_only_the_instances_that_have_no_room() {
         (vec![GpuState::Blocked], vec!["not-restored"])
     );
     assert_eq!(
-        rig.mig_instances(first()),
+        rig.mig_instances(first_gpu()),
         [(5, 2), (14, 0), (14, 1)].into()
     );
-    assert_eq!(rig.record().applied, before);
+    assert_eq!(rig.first_gpu_record().applied, before);
 }
 
 #[test]
 fn an_idle_foreign_instance_gives_way_to_the_layout_s_own_which_keep_their_compute_instances() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config(
         "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '1c.3g.40gb' = 3, '2g.20gb' = 1, '1g.10gb' = 1 }",
     ));
     let before = (
-        rig.identities(),
-        rig.mig_instances(first()),
-        rig.record().applied,
+        rig.vgpu_identities(),
+        rig.mig_instances(first_gpu()),
+        rig.first_gpu_record().applied,
     );
     remove_all_devices(&rig);
     rig.create_instance_by_hand(0, 0);
@@ -211,9 +216,9 @@ fn an_idle_foreign_instance_gives_way_to_the_layout_s_own_which_keep_their_compu
     rig.converge("");
     assert_eq!(
         (
-            rig.identities(),
-            rig.mig_instances(first()),
-            rig.record().applied
+            rig.vgpu_identities(),
+            rig.mig_instances(first_gpu()),
+            rig.first_gpu_record().applied
         ),
         before
     );
@@ -222,9 +227,9 @@ fn an_idle_foreign_instance_gives_way_to_the_layout_s_own_which_keep_their_compu
 #[test]
 fn a_busy_foreign_vgpu_replaces_the_vgpu_on_its_vf_unless_a_guest_claims_that() {
     for is_claimed in [false, true] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config("equal_vgpus = 2"));
-        let managed = rig.devices(first());
+        let managed = rig.devices(first_gpu());
         if is_claimed {
             rig.define_guest("desk-1", managed[0]);
         }
@@ -248,14 +253,14 @@ fn a_busy_foreign_vgpu_replaces_the_vgpu_on_its_vf_unless_a_guest_claims_that() 
 
 #[test]
 fn a_busy_foreign_vgpu_brings_its_mig_instance_into_the_layout_in_place_of_those_under_it() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config(
         "virtual_functions = []\nmig_devices = { '4g.40gb' = 1, '3g.40gb' = 1 }",
     ));
-    rig.edit(|state| {
+    rig.edit_sim(|state| {
         state
             .gpus
-            .get_mut(&first())
+            .get_mut(&first_gpu())
             .unwrap()
             .instances
             .retain(|instance| instance.start == 4)
@@ -265,18 +270,21 @@ fn a_busy_foreign_vgpu_brings_its_mig_instance_into_the_layout_in_place_of_those
         "nova-1",
         rig.create_by_hand("0000:17:00.4", "nvidia-699", 1),
     );
-    let before = (rig.identities(), rig.mig_instances(first()));
+    let before = (rig.vgpu_identities(), rig.mig_instances(first_gpu()));
     rig.assert_unchanged("");
     rig.reboot();
     rig.converge("");
-    assert_eq!((rig.identities(), rig.mig_instances(first())), before);
+    assert_eq!(
+        (rig.vgpu_identities(), rig.mig_instances(first_gpu())),
+        before
+    );
 }
 
 #[test]
 fn after_a_reboot_the_record_and_not_another_card_s_mdev_bus_tells_the_interface() {
-    let rig = Rig::new(&["a40", "t4"], DriverInterface::Vfio, DriverBranch::R580);
+    let rig = SimTestRig::new(&["a40", "t4"], SimDriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    let devices = rig.devices(first());
+    let devices = rig.devices(first_gpu());
     rig.reboot();
     let steps = rig
         .plan(&gpu_config("equal_vgpus = 2"))
@@ -294,22 +302,22 @@ fn after_a_reboot_the_record_and_not_another_card_s_mdev_bus_tells_the_interface
 
 #[test]
 fn a_vgpu_keeps_its_uuid_and_its_vf_when_the_vfs_come_up_at_other_addresses() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    let devices = rig.devices(first());
+    let devices = rig.devices(first_gpu());
     rig.reboot();
     rig.alter_card(|card| card.vf_offset = 8);
     rig.converge("");
-    assert_eq!(rig.devices(first()), devices);
+    assert_eq!(rig.devices(first_gpu()), devices);
 }
 
 #[test]
 fn vgpus_of_vfs_are_not_restored_on_a_gpu_that_no_longer_uses_its_vfs() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 1"));
-    let before = rig.record().applied;
+    let before = rig.first_gpu_record().applied;
     rig.reboot();
     rig.alter_card(|card| card.sriov = false);
     rig.assert_refused("", &["not-restored"]);
-    assert_eq!(rig.record().applied, before);
+    assert_eq!(rig.first_gpu_record().applied, before);
 }

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 use vgpuctl_core::model::SliceRange;
 use vgpuctl_host::Nvml;
-use vgpuctl_sim::{CardModel, DriverBranch, DriverInterface, SimProcess};
+use vgpuctl_sim::{DriverBranch, SimCardModel, SimDriverInterface, SimProcess};
 
 use crate::properties::for_seeds;
 use crate::random_layouts::{MigArrangement, all_arrangements, profile_name, toml_counts};
 use crate::{
-    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
-    gpu_states, second,
+    GpuState, REFERENCE, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config,
+    gpu_config_for, gpu_states, second_gpu,
 };
 
-fn card_model(model: &str) -> CardModel {
-    Rig::of(model)
+fn card_model(model: &str) -> SimCardModel {
+    SimTestRig::with_gpu(model)
         .sim
-        .view(|state| state.card_at(first()).clone())
+        .view(|state| state.card_at(first_gpu()).clone())
 }
 
 fn profile_ids(arrangement: &MigArrangement<'_>) -> Vec<u32> {
@@ -41,8 +41,8 @@ fn assert_least_disruption(
     busy_starts: &[u32],
     wanted: &MigArrangement<'_>,
 ) {
-    let rig = Rig::new(&[model], DriverInterface::Compute, DriverBranch::R580);
-    let nvml = rig.sim.open(first()).unwrap();
+    let rig = SimTestRig::new(&[model], SimDriverInterface::Compute, DriverBranch::R580);
+    let nvml = rig.sim.open(first_gpu()).unwrap();
     nvml.set_mig_mode(true).unwrap().unwrap();
     for (profile, start) in from {
         nvml.create_gpu_instance(
@@ -55,7 +55,7 @@ fn assert_least_disruption(
         .unwrap();
         let id = rig
             .sim
-            .view(|state| state.gpus[&first()].instances.last().unwrap().id);
+            .view(|state| state.gpus[&first_gpu()].instances.last().unwrap().id);
         let mut offered = (0..8).filter_map(|index| nvml.compute_profile(id, index).ok());
         let full_size = offered
             .find(|compute| compute.slices == profile.slices)
@@ -65,12 +65,12 @@ fn assert_least_disruption(
         if busy_starts.contains(start) {
             let process = SimProcess {
                 name: format!("job-{start}"),
-                client_of: Some(first()),
+                client_of: Some(first_gpu()),
                 cuda: true,
                 instance: Some(id),
                 ..SimProcess::default()
             };
-            rig.edit(|state| state.start_process(process)).unwrap();
+            rig.edit_sim(|state| state.start_process(process)).unwrap();
         }
     }
     drop(nvml);
@@ -88,7 +88,7 @@ fn assert_least_disruption(
         })
         .map(|destroyed| destroyed.len())
         .min();
-    let card = rig.sim.view(|state| state.card_at(first()).clone());
+    let card = rig.sim.view(|state| state.card_at(first_gpu()).clone());
     let names = wanted
         .iter()
         .map(|(profile, _)| profile_name(&card, profile));
@@ -114,7 +114,7 @@ fn assert_least_disruption(
         "{case}"
     );
     let made: Vec<u32> = rig
-        .mig_instances(first())
+        .mig_instances(first_gpu())
         .into_iter()
         .map(|(profile, _)| profile)
         .collect();
@@ -165,13 +165,13 @@ fn changes_on_an_a100_destroy_the_fewest_instances_and_none_that_is_busy() {
 #[test]
 fn one_instance_changes_beside_a_running_guest() {
     for (interface, branch) in [
-        (DriverInterface::Mdev, DriverBranch::R580),
-        (DriverInterface::Mdev, DriverBranch::R535),
-        (DriverInterface::Vfio, DriverBranch::R580),
+        (SimDriverInterface::Mdev, DriverBranch::R580),
+        (SimDriverInterface::Mdev, DriverBranch::R535),
+        (SimDriverInterface::Vfio, DriverBranch::R580),
     ] {
-        let rig = Rig::new(&["a100-80gb"], interface, branch);
+        let rig = SimTestRig::new(&["a100-80gb"], interface, branch);
         rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }"));
-        rig.start_guest("render-1", rig.devices(first())[0]);
+        rig.start_guest("render-1", rig.devices(first_gpu())[0]);
         let (_, changes) = rig.changes_during(|| {
             rig.converge(&gpu_config(
                 "vgpus = { A100D-2-20C = 3, A100D-1-10CME = 1 }",
@@ -196,21 +196,21 @@ fn one_instance_changes_beside_a_running_guest() {
 #[test]
 fn of_equal_instances_the_guest_s_is_the_one_that_stays() {
     for vf in 0..3 {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3 }"));
-        let device = rig.devices(first())[vf];
+        let device = rig.devices(first_gpu())[vf];
         rig.start_guest("render-1", device);
         rig.converge(&gpu_config("vgpus = { A100D-2-20C = 1, A100D-1-10C = 5 }"));
-        assert!(rig.devices(first()).contains(&device));
+        assert!(rig.devices(first_gpu()).contains(&device));
     }
 }
 
 #[test]
 fn a_change_that_needs_a_guest_s_device_is_refused_by_name_and_the_other_gpu_converges() {
-    let rig = Rig::at_reference_layout();
-    rig.start_guest("render-1", rig.devices(first())[1]);
-    let config =
-        gpu_config("vgpus = { A100D-7-80C = 1 }") + &asking_of(second(), "equal_vgpus = 4");
+    let rig = SimTestRig::at_reference_layout();
+    rig.start_guest("render-1", rig.devices(first_gpu())[1]);
+    let config = gpu_config("vgpus = { A100D-7-80C = 1 }")
+        + &gpu_config_for(second_gpu(), "equal_vgpus = 4");
     let (report, changes) = rig.changes_during(|| rig.apply(&config));
     assert_eq!(
         gpu_states(&report),
@@ -225,7 +225,7 @@ fn a_change_that_needs_a_guest_s_device_is_refused_by_name_and_the_other_gpu_con
         changes.iter().all(|line| line.starts_with("0000:65:00.0")),
         "{changes:?}"
     );
-    assert_eq!(rig.vgpu_types(second()), ["nvidia-696"; 4]);
+    assert_eq!(rig.vgpu_types(second_gpu()), ["nvidia-696"; 4]);
     assert_eq!(
         gpu_states(&rig.plan(REFERENCE)),
         [GpuState::Converged, GpuState::Pending]
@@ -234,7 +234,7 @@ fn a_change_that_needs_a_guest_s_device_is_refused_by_name_and_the_other_gpu_con
 
 #[test]
 fn mixed_sizes_keep_the_vgpus_that_need_not_move() {
-    let rig = Rig::of("l40s");
+    let rig = SimTestRig::with_gpu("l40s");
     rig.converge(&gpu_config("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"));
     let (_, changes) = rig.changes_during(|| {
         rig.converge(&gpu_config(

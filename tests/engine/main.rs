@@ -34,33 +34,33 @@ mod slot_pinning;
 mod soak;
 mod stored_formats;
 
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::model::{GpuState, PciAddress, Problem};
 
-pub use rig::Rig;
+pub use rig::SimTestRig;
 
 /// The reference config defines two A100s, the first with MIG and the second time-sliced.
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
 
-pub fn first() -> PciAddress {
+pub fn first_gpu() -> PciAddress {
     "0000:17:00.0".parse().unwrap()
 }
 
-pub fn second() -> PciAddress {
+pub fn second_gpu() -> PciAddress {
     "0000:65:00.0".parse().unwrap()
 }
 
 /// Returns a config with one definition, for the first GPU, whose keys are `body`.
 pub fn gpu_config(body: &str) -> String {
-    asking_of(first(), body)
+    gpu_config_for(first_gpu(), body)
 }
 
 /// Returns a config with one definition, for `gpu`, whose keys are `body`.
-pub fn asking_of(gpu: PciAddress, body: &str) -> String {
+pub fn gpu_config_for(gpu: PciAddress, body: &str) -> String {
     format!("[[vgpu_definitions]]\npci_address = \"{gpu}\"\n{body}\n")
 }
 
-pub fn error_codes(report: &RunReport) -> Vec<&str> {
+pub fn error_codes(report: &ReconcileReport) -> Vec<&str> {
     report
         .all_problems()
         .filter(|problem| problem.is_error())
@@ -68,13 +68,13 @@ pub fn error_codes(report: &RunReport) -> Vec<&str> {
         .collect()
 }
 
-pub fn gpu_states(report: &RunReport) -> Vec<GpuState> {
+pub fn gpu_states(report: &ReconcileReport) -> Vec<GpuState> {
     report.gpus.iter().map(|gpu| gpu.state).collect()
 }
 
 /// Returns the first problem with this code, and panics if there is none.
 #[track_caller]
-pub fn expect_problem<'a>(report: &'a RunReport, code: &str) -> &'a Problem {
+pub fn expect_problem<'a>(report: &'a ReconcileReport, code: &str) -> &'a Problem {
     let all: Vec<_> = report.all_problems().collect();
     all.iter()
         .find(|problem| problem.code.name() == code)

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{DriverInterface, GuestDeviceNaming};
+use vgpuctl_sim::{GuestDeviceNaming, SimDriverInterface};
 
 use crate::claims::{
     EVERY_NAMING, HALVES, NO_VGPUS, WHOLE, claimed_devices, converged_a100, define_stopped_guest,
     problem_messages,
 };
-use crate::{Rig, expect_problem, first, gpu_config};
+use crate::{SimTestRig, expect_problem, first_gpu, gpu_config};
 
 #[test]
 fn a_source_that_should_exist_is_unknown_though_it_has_never_been_read() {
@@ -23,9 +23,9 @@ fn a_source_that_should_exist_is_unknown_though_it_has_never_been_read() {
             "`domain_dirs`",
         ),
     ] {
-        let rig = converged_a100(DriverInterface::Mdev, HALVES);
+        let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
         if is_proxmox {
-            rig.put("/usr/sbin/qm", "");
+            rig.write_file("/usr/sbin/qm", "");
         }
         let config = gpu_config(WHOLE) + settings;
         assert!(
@@ -46,16 +46,16 @@ fn a_source_that_should_exist_is_unknown_though_it_has_never_been_read() {
 #[test]
 fn a_source_that_is_not_mounted_yet_is_unknown_and_restoring_goes_on() {
     for named_in in EVERY_NAMING {
-        let rig = converged_a100(DriverInterface::Mdev, HALVES);
-        let devices = rig.devices(first());
+        let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
+        let devices = rig.devices(first_gpu());
         define_stopped_guest(&rig, "tenant", devices[1], named_in);
         rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
         rig.reboot();
-        rig.edit(|state| state.unmount_guests(&rig.host.root))
+        rig.edit_sim(|state| state.unmount_guests(&rig.host.root))
             .unwrap();
 
         let report = rig.apply(&gpu_config(WHOLE));
-        assert_eq!(rig.devices(first()), devices, "{named_in:?}");
+        assert_eq!(rig.devices(first_gpu()), devices, "{named_in:?}");
         assert!(
             expect_problem(&report, "claim-source-missing")
                 .remedy
@@ -63,7 +63,7 @@ fn a_source_that_is_not_mounted_yet_is_unknown_and_restoring_goes_on() {
         );
         assert_eq!(report.gpus[0].observed.uses[1].guests[0].name, "tenant");
 
-        rig.edit(|state| state.mount_guests(&rig.host.root))
+        rig.edit_sim(|state| state.mount_guests(&rig.host.root))
             .unwrap();
         let report = rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
         assert_eq!(problem_messages(&report, "claim-source-missing"), [""; 0]);
@@ -72,11 +72,11 @@ fn a_source_that_is_not_mounted_yet_is_unknown_and_restoring_goes_on() {
 
 #[test]
 fn a_guest_that_is_deleted_while_vgpuctl_is_down_is_not_taken_for_a_missing_mount() {
-    let rig = converged_a100(DriverInterface::Mdev, HALVES);
+    let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
     define_stopped_guest(
         &rig,
         "tenant",
-        rig.devices(first())[1],
+        rig.devices(first_gpu())[1],
         GuestDeviceNaming::Hostdev,
     );
     rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
@@ -87,8 +87,8 @@ fn a_guest_that_is_deleted_while_vgpuctl_is_down_is_not_taken_for_a_missing_moun
 
 #[test]
 fn a_copy_of_a_source_takes_its_place_only_if_it_has_every_claim() {
-    let rig = converged_a100(DriverInterface::Mdev, HALVES);
-    let devices = rig.devices(first());
+    let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
+    let devices = rig.devices(first_gpu());
     let domains = rig.host.root.path("/etc/libvirt/qemu");
     let replace_by_copy_with = |guests: &[(&str, DeviceRef)], aside: &str| {
         fs::rename(&domains, rig.host.root.path(aside)).unwrap();
@@ -115,24 +115,24 @@ fn a_copy_of_a_source_takes_its_place_only_if_it_has_every_claim() {
 
 #[test]
 fn a_source_that_had_no_guest_at_the_last_run_is_missed_too() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     fs::create_dir_all(rig.host.root.path("/etc/libvirt/qemu")).unwrap();
     rig.converge(&gpu_config(HALVES));
     define_stopped_guest(
         &rig,
         "newcomer",
-        rig.devices(first())[1],
+        rig.devices(first_gpu())[1],
         GuestDeviceNaming::Hostdev,
     );
-    rig.edit(|state| state.unmount_guests(&rig.host.root))
+    rig.edit_sim(|state| state.unmount_guests(&rig.host.root))
         .unwrap();
     rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"; 2]);
 }
 
 #[test]
 fn a_proxmox_guest_that_moved_to_another_node_meanwhile_leaves_no_claim() {
-    let rig = converged_a100(DriverInterface::Vfio, HALVES);
-    rig.put("/etc/pve/qemu-server/100.conf", "hostpci0: 0000:17:00.5\n");
+    let rig = converged_a100(SimDriverInterface::Vfio, HALVES);
+    rig.write_file("/etc/pve/qemu-server/100.conf", "hostpci0: 0000:17:00.5\n");
     rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
     fs::rename(
         rig.host.root.path("/etc/pve"),
@@ -145,8 +145,8 @@ fn a_proxmox_guest_that_moved_to_another_node_meanwhile_leaves_no_claim() {
 
 #[test]
 fn an_administrator_can_forget_a_source_that_is_gone_for_good() {
-    let rig = converged_a100(DriverInterface::Mdev, HALVES);
-    rig.define_guest("tenant", rig.devices(first())[1]);
+    let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
+    rig.define_guest("tenant", rig.devices(first_gpu())[1]);
     rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"]);
     fs::remove_dir_all(rig.host.root.path("/etc/libvirt")).unwrap();
     rig.assert_refused(&gpu_config(WHOLE), &["device-claimed"; 2]);
@@ -168,8 +168,8 @@ fn an_administrator_can_forget_a_source_that_is_gone_for_good() {
 
 #[test]
 fn a_damaged_record_of_the_sources_is_unknown_and_is_not_written_over() {
-    let rig = converged_a100(DriverInterface::Mdev, HALVES);
-    let path = rig.put("/var/lib/vgpuctl/claims.json", "");
+    let rig = converged_a100(SimDriverInterface::Mdev, HALVES);
+    let path = rig.write_file("/var/lib/vgpuctl/claims.json", "");
     rig.assert_refused(
         &gpu_config(WHOLE),
         &["state-corrupt", "device-claimed", "device-claimed"],
@@ -179,10 +179,10 @@ fn a_damaged_record_of_the_sources_is_unknown_and_is_not_written_over() {
 
 #[test]
 fn the_vfs_of_a_proxmox_host_stay_until_its_cluster_file_system_is_mounted() {
-    let rig = converged_a100(DriverInterface::Vfio, NO_VGPUS);
-    rig.put("/etc/pve/qemu-server/100.conf", "name: no-gpu-yet\n");
+    let rig = converged_a100(SimDriverInterface::Vfio, NO_VGPUS);
+    rig.write_file("/etc/pve/qemu-server/100.conf", "name: no-gpu-yet\n");
     rig.assert_unchanged(&gpu_config(NO_VGPUS));
-    rig.edit(|state| state.unmount_guests(&rig.host.root))
+    rig.edit_sim(|state| state.unmount_guests(&rig.host.root))
         .unwrap();
     let report = rig.assert_refused(&gpu_config("passthrough = true"), &["device-claimed"]);
     assert!(

@@ -6,7 +6,7 @@ use vgpuctl_sim::SimVgpuType;
 
 use crate::properties::for_seeds;
 use crate::random_layouts::toml_counts;
-use crate::{GpuState, Rig, error_codes, first, gpu_config, gpu_states};
+use crate::{GpuState, SimTestRig, error_codes, first_gpu, gpu_config, gpu_states};
 
 const MIXED: &str = "vgpus = { A40-24Q = 1, A40-12Q = 2 }";
 
@@ -63,9 +63,9 @@ fn config_of(types: &[&SimVgpuType]) -> String {
 
 #[test]
 fn a_change_of_sizes_removes_the_fewest_vgpus_and_none_that_is_busy() {
-    let card = Rig::of("a40")
+    let card = SimTestRig::with_gpu("a40")
         .sim
-        .view(|state| state.card_at(first()).clone());
+        .view(|state| state.card_at(first_gpu()).clone());
     let names = ["-24Q", "-12Q", "-12A", "-8Q", "-6Q", "-6A", "-4Q"];
     let offered: Vec<&SimVgpuType> = card
         .types
@@ -73,7 +73,7 @@ fn a_change_of_sizes_removes_the_fewest_vgpus_and_none_that_is_busy() {
         .filter(|vgpu_type| names.iter().any(|name| vgpu_type.name.ends_with(name)))
         .collect();
     for_seeds(40, |rng| {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         let from = random_mix(rng, &offered);
         let wanted = random_mix(rng, &offered);
         rig.converge(&config_of(&from));
@@ -84,12 +84,12 @@ fn a_change_of_sizes_removes_the_fewest_vgpus_and_none_that_is_busy() {
             (card.type_by_dir(&vgpu.kind).unwrap(), vgpu.slot.unwrap())
         };
         let live: VgpusInSlots<'_> = rig
-            .devices(first())
+            .devices(first_gpu())
             .into_iter()
             .map(type_and_slot)
             .collect();
         let busy = rng
-            .choice(rig.devices(first()))
+            .choice(rig.devices(first_gpu()))
             .filter(|device| wanted.contains(&type_and_slot(*device).0));
         if let Some(device) = busy {
             rig.start_guest("desk-1", device);
@@ -114,19 +114,19 @@ fn a_change_of_sizes_removes_the_fewest_vgpus_and_none_that_is_busy() {
                 rig.assert_refused(&config, &["device-held"]);
             }
         }
-        let before = rig.identities();
+        let before = rig.vgpu_identities();
         rig.reboot();
         rig.apply("");
-        assert_eq!(rig.identities(), before);
+        assert_eq!(rig.vgpu_identities(), before);
     });
 }
 
 #[test]
 fn more_idle_vgpus_make_way_rather_than_one_that_is_busy() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("vgpus = { A40-12Q = 2, A40-6Q = 4 }"));
     // The two large ones fill one half of the card, and the four small ones the other.
-    rig.start_guest("desk-1", rig.devices(first())[0]);
+    rig.start_guest("desk-1", rig.devices(first_gpu())[0]);
     assert_eq!(
         rig.count_removals(&gpu_config(
             "vgpus = { A40-24Q = 1, A40-12Q = 1, A40-6Q = 2 }"
@@ -138,9 +138,9 @@ fn more_idle_vgpus_make_way_rather_than_one_that_is_busy() {
 #[test]
 fn mixed_size_mode_outlasts_the_second_size_while_a_vgpu_depends_on_it() {
     for reboots in [false, true] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config(MIXED));
-        let quarters = rig.devices(first())[1..].to_vec();
+        let quarters = rig.devices(first_gpu())[1..].to_vec();
         rig.define_guest("desk-1", quarters[0]);
         if reboots {
             rig.reboot();
@@ -149,7 +149,7 @@ fn mixed_size_mode_outlasts_the_second_size_while_a_vgpu_depends_on_it() {
             rig.count_removals(&gpu_config("vgpus = { A40-12Q = 2 }")),
             usize::from(!reboots)
         );
-        assert_eq!(rig.devices(first()), quarters);
+        assert_eq!(rig.devices(first_gpu()), quarters);
     }
 }
 
@@ -160,11 +160,11 @@ fn mixed_size_mode_ends_when_nothing_needs_it() {
         "virtual_functions = []",
         "equal_vgpus = 4\nscheduler.policy = 'fixed-share'",
     ] {
-        let rig = Rig::of("a40");
+        let rig = SimTestRig::with_gpu("a40");
         rig.converge(&gpu_config(MIXED));
         rig.converge(&gpu_config(body));
         assert!(
-            !rig.sim.view(|state| state.gpus[&first()].mixed_size),
+            !rig.sim.view(|state| state.gpus[&first_gpu()].mixed_size),
             "{body}"
         );
     }
@@ -172,7 +172,7 @@ fn mixed_size_mode_ends_when_nothing_needs_it() {
 
 #[test]
 fn where_the_driver_lists_no_slots_only_the_total_is_checked() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.alter_card(|card| {
         for vgpu_type in &mut card.types {
             vgpu_type.slots.clear();
@@ -194,7 +194,7 @@ fn a_small_vgpu_on_an_earlier_vf_does_not_take_the_slot_of_a_large_one() {
     let entries: Vec<_> = entries
         .map(|(vf, size)| format!("{{ mdev_type = 'A40-{size}', index = {vf} }}"))
         .collect();
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     let config = gpu_config(&format!("virtual_functions = [{}]", entries.join(", ")));
     for _boot in 0..2 {
         // A creation that failed and was tried again would leave a warning.
@@ -205,7 +205,7 @@ fn a_small_vgpu_on_an_earlier_vf_does_not_take_the_slot_of_a_large_one() {
 
 #[test]
 fn a_new_small_vgpu_does_not_take_the_slot_of_a_large_one_that_is_made_anew() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("vgpus = { A40-16Q = 2 }"));
     assert_eq!(
         rig.count_removals(&gpu_config("vgpus = { A40-16Q = 2, A40-4Q = 2 }")),
@@ -215,19 +215,19 @@ fn a_new_small_vgpu_does_not_take_the_slot_of_a_large_one_that_is_made_anew() {
 
 /// Returns an A40 that someone has filled from the first slot up,
 /// with 6Q (561) and 12Q (563), on one VF after another.
-fn filled_by_hand() -> (Rig, Vec<DeviceRef>) {
-    let rig = Rig::of("a40");
+fn filled_by_hand() -> (SimTestRig, Vec<DeviceRef>) {
+    let rig = SimTestRig::with_gpu("a40");
     rig.enable_vfs_by_hand();
-    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().mixed_size = true);
+    rig.edit_sim(|state| state.gpus.get_mut(&first_gpu()).unwrap().mixed_size = true);
     for (vf, type_number) in (0..).zip([561, 561, 563, 563, 561, 561]) {
-        let parent = first().offset(4 + u32::from(vf)).unwrap();
+        let parent = first_gpu().offset(4 + u32::from(vf)).unwrap();
         rig.create_by_hand(
             &parent.to_string(),
             &format!("nvidia-{type_number}"),
             vf + 1,
         );
     }
-    let devices = rig.devices(first());
+    let devices = rig.devices(first_gpu());
     (rig, devices)
 }
 
@@ -272,10 +272,13 @@ fn a_vgpu_whose_recorded_slot_a_sibling_has_taken_gets_the_sibling_s() {
     let (rig, devices) = filled_by_hand();
     let config = gpu_config("vgpus = { A40-12Q = 2, A40-6Q = 4 }");
     rig.converge(&config);
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     for index in [1, 2, 5] {
         rig.remove_by_hand(devices[index]);
     }
     rig.create_by_hand("0000:17:01.1", "nvidia-561", 6);
-    assert_eq!((rig.count_removals(&config), rig.identities()), (0, before));
+    assert_eq!(
+        (rig.count_removals(&config), rig.vgpu_identities()),
+        (0, before)
+    );
 }

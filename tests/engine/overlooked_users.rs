@@ -2,15 +2,16 @@
 //! `/proc` does not show, and one that has just started.
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{DriverBranch, DriverInterface, SimProcess};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface, SimProcess};
 
 use crate::{
-    GpuState, Rig, asking_of, error_codes, expect_problem, first, gpu_config, gpu_states, second,
+    GpuState, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, gpu_config_for,
+    gpu_states, second_gpu,
 };
 
 #[test]
 fn a_claim_on_a_vf_with_no_vgpu_keeps_the_vfs_enabled() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.define_guest("desk-1", DeviceRef::Pci("0000:17:01.0".parse().unwrap()));
     let report = rig.assert_refused(&gpu_config("vgpus = {}"), &["device-claimed"]);
@@ -29,8 +30,8 @@ fn a_gpu_that_a_guest_will_take_whole_is_not_partitioned() {
         ("t4", "equal_vgpus = 2"),
         ("a30", "mig_devices = {}"),
     ] {
-        let rig = Rig::of(model);
-        rig.define_guest("whole", DeviceRef::Pci(first()));
+        let rig = SimTestRig::with_gpu(model);
+        rig.define_guest("whole", DeviceRef::Pci(first_gpu()));
         rig.assert_refused(&gpu_config(body), &["device-claimed"]);
         rig.assert_unchanged(&gpu_config("vgpus = {}"));
     }
@@ -43,20 +44,20 @@ fn a_claim_on_the_whole_gpu_does_not_freeze_one_that_is_already_partitioned() {
         ("t4", "equal_vgpus = 1"),
         ("a30", "mig_devices = { '4g.24gb' = 1 }"),
     ] {
-        let rig = Rig::of(model);
+        let rig = SimTestRig::with_gpu(model);
         rig.converge(&gpu_config(from));
-        rig.define_guest("whole", DeviceRef::Pci(first()));
+        rig.define_guest("whole", DeviceRef::Pci(first_gpu()));
         rig.converge(&gpu_config("equal_vgpus = 2"));
-        assert_eq!(rig.devices(first()).len(), 2);
+        assert_eq!(rig.devices(first_gpu()).len(), 2);
     }
 }
 
 #[test]
 fn domains_that_cannot_be_read_claim_a_passthrough_that_a_reboot_undid() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("passthrough = true"));
     rig.reboot();
-    rig.put("/etc/libvirt/qemu/torn.xml", "<domain><na");
+    rig.write_file("/etc/libvirt/qemu/torn.xml", "<domain><na");
     assert_eq!(
         error_codes(&rig.apply(&gpu_config("equal_vgpus = 2"))),
         ["device-claimed"]
@@ -65,16 +66,16 @@ fn domains_that_cannot_be_read_claim_a_passthrough_that_a_reboot_undid() {
 
 #[test]
 fn a_cuda_process_keeps_a_gpu_without_vfs_from_passthrough() {
-    let rig = Rig::new(&["t4"], DriverInterface::Compute, DriverBranch::R580);
+    let rig = SimTestRig::new(&["t4"], SimDriverInterface::Compute, DriverBranch::R580);
     rig.start_cuda_process(None);
     rig.assert_refused(&gpu_config("passthrough = true"), &["device-held"]);
 }
 
 #[test]
 fn a_hidden_holder_keeps_its_parameters() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    rig.hold_unseen(rig.devices(first())[1]);
+    rig.start_hidden_holder(rig.devices(first_gpu())[1]);
     rig.assert_refused(
         &gpu_config("equal_vgpus = 2\nparams.a = 1"),
         &["device-held"],
@@ -83,33 +84,33 @@ fn a_hidden_holder_keeps_its_parameters() {
 
 #[test]
 fn a_hidden_holder_keeps_a_gpu_that_someone_else_passed_through() {
-    let rig = Rig::of("a40");
-    rig.edit(|state| state.swap_driver("nvidia", "vfio-pci"));
-    rig.hold_unseen(DeviceRef::Pci(first()));
+    let rig = SimTestRig::with_gpu("a40");
+    rig.edit_sim(|state| state.swap_driver("nvidia", "vfio-pci"));
+    rig.start_hidden_holder(DeviceRef::Pci(first_gpu()));
     rig.assert_refused(&gpu_config("equal_vgpus = 2"), &["device-held"]);
 }
 
 #[test]
 fn a_hidden_holder_keeps_a_foreign_vgpu_that_is_in_the_way_of_the_last_applied_layout() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 1"));
-    rig.remove_by_hand(rig.devices(first())[0]);
+    rig.remove_by_hand(rig.devices(first_gpu())[0]);
     let foreign_vgpu = rig.create_by_hand("0000:17:00.5", "nvidia-565", 1);
-    rig.hold_unseen(foreign_vgpu);
+    rig.start_hidden_holder(foreign_vgpu);
     rig.assert_refused("", &["not-restored"]);
 }
 
 #[test]
 fn a_holder_that_came_after_the_run_began_is_named() {
-    let rig = Rig::new(&["a40"; 2], DriverInterface::Mdev, DriverBranch::R580);
-    let both = |body| gpu_config(body) + &asking_of(second(), body);
+    let rig = SimTestRig::new(&["a40"; 2], SimDriverInterface::Mdev, DriverBranch::R580);
+    let both = |body| gpu_config(body) + &gpu_config_for(second_gpu(), body);
     rig.converge(&both("equal_vgpus = 1"));
     let mut holder = Some(SimProcess {
         name: "vmm".into(),
-        holds: rig.devices(second()),
+        holds: rig.devices(second_gpu()),
         ..SimProcess::default()
     });
-    rig.edit(|state| state.log.clear());
+    rig.edit_sim(|state| state.log.clear());
     rig.sim.set_call_hook(Some(Box::new(move |state| {
         if let Some(holder) = holder.take_if(|_| !state.log.is_empty()) {
             state.start_process(holder).unwrap();
@@ -130,13 +131,13 @@ fn a_holder_that_came_after_the_run_began_is_named() {
 
 #[test]
 fn a_guest_cannot_start_between_two_removals_with_which_a_change_ends() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    let last = rig.devices(first())[1];
+    let last = rig.devices(first_gpu())[1];
     let root = rig.host.root.clone();
     let (sender, start_results) = std::sync::mpsc::channel();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
-        if state.gpus[&first()].vgpus.len() == 1 {
+        if state.gpus[&first_gpu()].vgpus.len() == 1 {
             sender
                 .send(state.start_guest(&root, "late", &[last]).is_ok())
                 .unwrap();
@@ -150,9 +151,9 @@ fn a_guest_cannot_start_between_two_removals_with_which_a_change_ends() {
 
 #[test]
 fn a_blocked_plan_shows_the_layout_that_it_would_reach() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    rig.start_guest("desk-1", rig.devices(first())[0]);
+    rig.start_guest("desk-1", rig.devices(first_gpu())[0]);
     let gpu_report = rig.plan(&gpu_config("equal_vgpus = 4")).gpus.remove(0);
     assert_eq!(
         (
@@ -190,9 +191,9 @@ fn a_block_says_what_would_happen_to_the_device_and_why() {
             "the scheduler can change only",
         ),
     ] {
-        let rig = Rig::of("a100-80gb");
+        let rig = SimTestRig::with_gpu("a100-80gb");
         rig.converge(&gpu_config(from));
-        rig.start_guest("render-1", rig.devices(first())[0]);
+        rig.start_guest("render-1", rig.devices(first_gpu())[0]);
         let report = rig.plan(&gpu_config(to));
         let blocker = expect_problem(&report, "device-held");
         assert!(
@@ -204,10 +205,10 @@ fn a_block_says_what_would_happen_to_the_device_and_why() {
 
 #[test]
 fn a_holder_that_is_no_guest_is_named_as_what_it_is() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.converge(&gpu_config("equal_vgpus = 1"));
-    let holds = rig.devices(first());
-    rig.edit(|state| {
+    let holds = rig.devices(first_gpu());
+    rig.edit_sim(|state| {
         state.start_process(vgpuctl_sim::SimProcess {
             name: "vmm".into(),
             holds,

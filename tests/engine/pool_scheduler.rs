@@ -9,11 +9,11 @@ use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity, P
 use vgpuctl_core::config::{PoolConfig, UserQuota};
 use vgpuctl_core::model::{PciAddress, WallTime};
 use vgpuctl_core::schedule::{
-    self, PartitionHold, PlacementRefusal, QueuedRequest, SchedulerInput, place_beside_queue,
+    self, AllocatedPartition, PlacementRefusal, QueuedRequest, SchedulerInput, place_beside_queue,
 };
 
 use crate::properties::for_seeds;
-use crate::{Rig, gpu_config};
+use crate::{SimTestRig, gpu_config};
 
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -22,7 +22,7 @@ fn time_at(seconds: u64) -> WallTime {
 }
 
 fn placeable_types(model: &str) -> Arc<PlaceableTypes> {
-    let report = Rig::of(model).converge(&gpu_config("vgpus = {}"));
+    let report = SimTestRig::with_gpu(model).converge(&gpu_config("vgpus = {}"));
     let catalogue = report.gpus[0]
         .observed
         .gpu
@@ -96,7 +96,7 @@ impl SchedulerInputBuilder for SchedulerInput {
         let placements = capacity::place(&self.gpus, demand, &|_| true)?;
         let id = self.holds.len();
         capacity::occupy(&mut self.gpus, Some(id), &placements);
-        self.holds.push(PartitionHold {
+        self.holds.push(AllocatedPartition {
             owner: "a".into(),
             quota_amount: (0, 0),
             frees_at: Some(time_at(ends)),
@@ -394,7 +394,7 @@ fn what_has_room_here_can_be_made_by_the_driver() {
                 .iter()
                 .map(|(id, count)| format!("{id} = {count}"))
                 .collect();
-            Rig::of(model).converge(&gpu_config(&format!(
+            SimTestRig::with_gpu(model).converge(&gpu_config(&format!(
                 "vgpus = {{ {} }}",
                 entries.join(", ")
             )));

@@ -7,8 +7,8 @@ use fastrand::Rng;
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_sim::{FaultEffect, InjectedFault, SimState};
 
-use crate::random_layouts::{Wish, random_host};
-use crate::{Rig, error_codes, first};
+use crate::random_layouts::{RandomLayout, random_host};
+use crate::{SimTestRig, error_codes, first_gpu};
 
 /// Returns the seeds to test, which are `0..count` by default.
 ///
@@ -33,11 +33,11 @@ pub fn for_seeds(count: u64, property: impl Fn(&mut Rng)) {
 /// Returns a host, the layout that it has, and another layout to change to.
 ///
 /// A generator in the same state gives the same result.
-fn random_change(rng: &Rng) -> (Rig, Wish, Wish) {
+fn random_change(rng: &Rng) -> (SimTestRig, RandomLayout, RandomLayout) {
     let rng = &mut rng.clone();
     let rig = random_host(rng);
-    let old = Wish::any(rng, &rig);
-    let new = Wish::any(rng, &rig);
+    let old = RandomLayout::generate(rng, &rig);
+    let new = RandomLayout::generate(rng, &rig);
     old.converge_on(&rig);
     (rig, old, new)
 }
@@ -45,7 +45,7 @@ fn random_change(rng: &Rng) -> (Rig, Wish, Wish) {
 /// Applies `config`, and kills the run at the first call to the simulator for which `should_kill`
 /// returns true. The result says whether the run was killed.
 fn apply_killed(
-    rig: &Rig,
+    rig: &SimTestRig,
     config: &str,
     should_kill: impl FnMut(&mut SimState) -> bool + Send + 'static,
 ) -> bool {
@@ -66,12 +66,12 @@ fn any_layout_that_fits_converges_from_any_other_and_returns_after_a_reboot() {
     for_seeds(300, |rng| {
         let rig = random_host(rng);
         for _ in 0..5 {
-            let layout = Wish::any(rng, &rig);
+            let layout = RandomLayout::generate(rng, &rig);
             layout.converge_on(&rig);
             let (report, changes) = rig.changes_during(|| rig.apply(&layout.config));
             assert!(!report.changed && changes.is_empty(), "{changes:?}");
             if rng.u32(0..3) == 0 {
-                let before = (rig.identities(), rig.mig_instances(first()));
+                let before = (rig.vgpu_identities(), rig.mig_instances(first_gpu()));
                 rig.reboot();
                 // The last applied layout returns with its definition, without it, and past a typo.
                 rig.apply(rng.choice([&*layout.config, "", "[[oops"]).unwrap());
@@ -82,7 +82,7 @@ fn any_layout_that_fits_converges_from_any_other_and_returns_after_a_reboot() {
                     rig.driver_log().join("\n")
                 );
                 assert_eq!(
-                    (rig.identities(), rig.mig_instances(first())),
+                    (rig.vgpu_identities(), rig.mig_instances(first_gpu())),
                     before,
                     "{}",
                     layout.config
@@ -97,10 +97,10 @@ fn a_kill_after_any_change_is_repaired_by_the_next_run() {
     for_seeds(60, |rng| {
         let (rig, _, new) = random_change(rng);
         new.converge_on(&rig);
-        let undisturbed = rig.identities();
+        let undisturbed = rig.vgpu_identities();
         for changes in 0.. {
             let (rig, _, new) = random_change(rng);
-            rig.edit(|state| state.log.clear());
+            rig.edit_sim(|state| state.log.clear());
             if !apply_killed(&rig, &new.config, move |state| state.log.len() >= changes) {
                 break;
             }
@@ -108,7 +108,7 @@ fn a_kill_after_any_change_is_repaired_by_the_next_run() {
                 rig.reboot();
             }
             new.converge_on(&rig);
-            assert_eq!(rig.identities().len(), undisturbed.len());
+            assert_eq!(rig.vgpu_identities().len(), undisturbed.len());
         }
     });
 }
@@ -117,10 +117,10 @@ fn a_kill_after_any_change_is_repaired_by_the_next_run() {
 fn after_a_kill_anywhere_the_last_applied_layout_can_still_be_restored() {
     for_seeds(300, |rng| {
         let (rig, old, new) = random_change(rng);
-        let before = rig.identities();
+        let before = rig.vgpu_identities();
         let changes = rng.usize(0..12);
         let mut calls_left = rng.u32(0..40);
-        rig.edit(|state| state.log.clear());
+        rig.edit_sim(|state| state.log.clear());
         let is_killed = apply_killed(&rig, &new.config, move |state| {
             if state.log.len() >= changes && calls_left > 0 {
                 calls_left -= 1;
@@ -131,7 +131,7 @@ fn after_a_kill_anywhere_the_last_applied_layout_can_still_be_restored() {
             rig.reboot();
         }
         rig.apply("[[oops");
-        let is_old = old.is_met_on(&rig) && rig.identities() == before;
+        let is_old = old.is_met_on(&rig) && rig.vgpu_identities() == before;
         let history = format!(
             "{}\n{}\n{}",
             old.config,
@@ -152,7 +152,7 @@ fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
         };
         for after in 0.. {
             let (rig, old, new) = random_change(rng);
-            let before = rig.identities();
+            let before = rig.vgpu_identities();
             let fault = InjectedFault {
                 effect,
                 operation: None,
@@ -160,7 +160,7 @@ fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
                 after,
                 times: Some(1),
             };
-            rig.edit(|state| state.faults.push(fault));
+            rig.edit_sim(|state| state.faults.push(fault));
             let report = rig.apply(&new.config);
             if rig.sim.view(|state| !state.faults.is_empty()) {
                 break;
@@ -176,7 +176,7 @@ fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
                 assert!(new.is_met_on(&rig), "success was claimed\n{history}");
             } else {
                 assert!(
-                    old.is_met_on(&rig) && rig.identities() == before,
+                    old.is_met_on(&rig) && rig.vgpu_identities() == before,
                     "no rollback\n{history}"
                 );
             }
@@ -186,10 +186,11 @@ fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
 }
 
 fn random_device(rng: &mut Rng, state: &SimState) -> DeviceRef {
-    let vgpus = &state.gpus[&first()].vgpus;
-    rng.choice(vgpus).map_or(DeviceRef::Pci(first()), |vgpu| {
-        state.device_ref(first(), vgpu)
-    })
+    let vgpus = &state.gpus[&first_gpu()].vgpus;
+    rng.choice(vgpus)
+        .map_or(DeviceRef::Pci(first_gpu()), |vgpu| {
+            state.device_ref(first_gpu(), vgpu)
+        })
 }
 
 /// Returns the guests whose device is absent, or is not what it was when they were defined.
@@ -209,11 +210,11 @@ fn guests_with_changed_devices(state: &SimState) -> Vec<&String> {
 fn no_busy_device_is_touched_whenever_guests_start_and_whatever_fails() {
     for_seeds(500, |rng| {
         let rig = random_host(rng);
-        let mut layout = Wish::any(rng, &rig);
+        let mut layout = RandomLayout::generate(rng, &rig);
         let mut history = String::new();
         for round in 0..8 {
             if rng.bool() {
-                layout = Wish::any(rng, &rig);
+                layout = RandomLayout::generate(rng, &rig);
             }
             let guest = rig
                 .sim
@@ -236,7 +237,7 @@ fn no_busy_device_is_touched_whenever_guests_start_and_whatever_fails() {
                     after,
                     times: Some(rng.u32(1..3)),
                 };
-                rig.edit(|state| state.faults.push(fault));
+                rig.edit_sim(|state| state.faults.push(fault));
             }
             // A guest tries to start between any two calls, and now and then the run is killed.
             let mut hook_rng = rng.fork();
@@ -251,7 +252,7 @@ fn no_busy_device_is_touched_whenever_guests_start_and_whatever_fails() {
                 }
                 hook_rng.u32(0..8000) == 0
             });
-            rig.edit(SimState::clear_faults);
+            rig.edit_sim(SimState::clear_faults);
             let report = rig.apply(&layout.config);
             history += &format!(
                 "{round}: {}killed {killed} {:?}\n",

@@ -6,14 +6,14 @@ use fastrand::Rng;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_host::definitions;
 use vgpuctl_sim::{
-    CARD_MODELS, CardModel, DriverBranch, DriverInterface, SimMigProfile, SimVgpuType,
+    CARD_MODELS, DriverBranch, SimCardModel, SimDriverInterface, SimMigProfile, SimVgpuType,
 };
 
-use crate::{Rig, asking_of, first};
+use crate::{SimTestRig, first_gpu, gpu_config_for};
 
 /// A definition, and what the simulator must hold once it has been applied.
 #[derive(Clone, Debug)]
-pub struct Wish {
+pub struct RandomLayout {
     gpu: PciAddress,
     pub config: String,
     types: Vec<String>,
@@ -24,7 +24,7 @@ pub struct Wish {
     passthrough: bool,
 }
 
-pub fn profile_name(card: &CardModel, profile: &SimMigProfile) -> String {
+pub fn profile_name(card: &SimCardModel, profile: &SimMigProfile) -> String {
     let total_slices = card.profiles.iter().map(|other| other.size).max().unwrap();
     let gigabytes = (card.memory_mib / 1024 * u64::from(profile.size)
         + u64::from(total_slices / 2))
@@ -47,9 +47,9 @@ fn has_media_engines(profile: &SimMigProfile) -> bool {
 pub type MigArrangement<'a> = Vec<(&'a SimMigProfile, u32)>;
 
 /// Returns every legal arrangement of MIG instances, by a search slice by slice.
-pub fn all_arrangements(card: &CardModel) -> Vec<MigArrangement<'_>> {
+pub fn all_arrangements(card: &SimCardModel) -> Vec<MigArrangement<'_>> {
     fn extend_from<'a>(
-        card: &'a CardModel,
+        card: &'a SimCardModel,
         slice: u32,
         partial: &mut MigArrangement<'a>,
         arrangements: &mut Vec<MigArrangement<'a>>,
@@ -104,17 +104,17 @@ pub fn without_pinned_slot(params: &str) -> String {
         .join(",")
 }
 
-pub const DRIVERS: [(DriverInterface, DriverBranch); 5] = [
-    (DriverInterface::Mdev, DriverBranch::R580),
-    (DriverInterface::Mdev, DriverBranch::R535),
-    (DriverInterface::Vfio, DriverBranch::R580),
-    (DriverInterface::Mdev, DriverBranch::R550),
-    (DriverInterface::Vfio, DriverBranch::R550),
+pub const DRIVER_VARIANTS: [(SimDriverInterface, DriverBranch); 5] = [
+    (SimDriverInterface::Mdev, DriverBranch::R580),
+    (SimDriverInterface::Mdev, DriverBranch::R535),
+    (SimDriverInterface::Vfio, DriverBranch::R580),
+    (SimDriverInterface::Mdev, DriverBranch::R550),
+    (SimDriverInterface::Vfio, DriverBranch::R550),
 ];
 
-pub fn random_host(rng: &mut Rng) -> Rig {
-    let (interface, branch) = *rng.choice(&DRIVERS).unwrap();
-    Rig::new(&[rng.choice(CARD_MODELS).unwrap()], interface, branch)
+pub fn random_host(rng: &mut Rng) -> SimTestRig {
+    let (interface, branch) = *rng.choice(&DRIVER_VARIANTS).unwrap();
+    SimTestRig::new(&[rng.choice(CARD_MODELS).unwrap()], interface, branch)
 }
 
 fn random_mixed_sizes<'a>(rng: &mut Rng, time_sliced: &[&'a SimVgpuType]) -> Vec<&'a SimVgpuType> {
@@ -132,7 +132,7 @@ fn random_mixed_sizes<'a>(rng: &mut Rng, time_sliced: &[&'a SimVgpuType]) -> Vec
 }
 
 /// Writes `types` as either the `vgpus` or the `virtual_functions` key of a definition.
-fn random_vgpus_key(rng: &mut Rng, card: &CardModel, types: &[&SimVgpuType]) -> String {
+fn random_vgpus_key(rng: &mut Rng, card: &SimCardModel, types: &[&SimVgpuType]) -> String {
     if !card.sriov || types.is_empty() || rng.bool() {
         return format!(
             "vgpus = {}\n",
@@ -156,12 +156,12 @@ fn random_vgpus_key(rng: &mut Rng, card: &CardModel, types: &[&SimVgpuType]) -> 
     )
 }
 
-impl Wish {
-    pub fn any(rng: &mut Rng, rig: &Rig) -> Self {
-        Self::any_for(first(), rng, rig)
+impl RandomLayout {
+    pub fn generate(rng: &mut Rng, rig: &SimTestRig) -> Self {
+        Self::generate_for(first_gpu(), rng, rig)
     }
 
-    pub fn any_for(gpu: PciAddress, rng: &mut Rng, rig: &Rig) -> Self {
+    pub fn generate_for(gpu: PciAddress, rng: &mut Rng, rig: &SimTestRig) -> Self {
         let card = &rig.sim.view(|state| state.card_at(gpu).clone());
         let time_sliced: Vec<&SimVgpuType> = card
             .types
@@ -181,7 +181,7 @@ impl Wish {
         let types: Vec<&SimVgpuType> = match rng.u32(0..20) {
             0 => {
                 return Self {
-                    config: asking_of(gpu, "passthrough = true"),
+                    config: gpu_config_for(gpu, "passthrough = true"),
                     passthrough: true,
                     ..layout
                 };
@@ -236,7 +236,7 @@ impl Wish {
             .map(|vgpu_type| vgpu_type.dir.clone())
             .collect();
         Self {
-            config: asking_of(gpu, &body),
+            config: gpu_config_for(gpu, &body),
             ..layout
         }
     }
@@ -250,7 +250,7 @@ impl Wish {
             .unwrap_or_default()
     }
 
-    pub fn is_met_on(&self, rig: &Rig) -> bool {
+    pub fn is_met_on(&self, rig: &SimTestRig) -> bool {
         fn same_in_any_order<T: Ord>(mut a: Vec<T>, mut b: Vec<T>) -> bool {
             a.sort();
             b.sort();
@@ -321,7 +321,7 @@ impl Wish {
     }
 
     #[track_caller]
-    pub fn converge_on(&self, rig: &Rig) {
+    pub fn converge_on(&self, rig: &SimTestRig) {
         rig.converge(&self.config);
         let gpu = || rig.sim.view(|state| state.gpus[&self.gpu].clone());
         assert!(

@@ -1,19 +1,20 @@
 //! Tests of definitions that get an error or a warning, each beside the nearest one that gets none.
 
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::plan::{certain_conflicts, nova_objection};
 use vgpuctl_sim::DriverBranch::{R535, R580};
-use vgpuctl_sim::DriverInterface::{Mdev, Vfio};
+use vgpuctl_sim::SimDriverInterface::{Mdev, Vfio};
 
 use crate::{
-    GpuState, Rig, asking_of, error_codes, expect_problem, first, gpu_config, gpu_states, second,
+    GpuState, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, gpu_config_for,
+    gpu_states, second_gpu,
 };
 
 const WITH_UUID: &str = "virtual_functions = [{ mdev_type = 697, index = 0, uuid = '44444444-4444-4444-4444-444444444444' }]";
 
 /// Returns the codes of all problems, warnings included.
-fn all_codes(report: &RunReport) -> Vec<&str> {
+fn all_codes(report: &ReconcileReport) -> Vec<&str> {
     report
         .all_problems()
         .map(|problem| problem.code.name())
@@ -51,7 +52,7 @@ fn what_a_card_cannot_do_is_refused_before_anything_is_changed() {
         ("gvt-g", "equal_vgpus = 4\nparams.a = 1", "unsupported"),
     ] {
         assert_eq!(
-            gpu_states(&Rig::of(model).assert_refused(&gpu_config(body), &[code])),
+            gpu_states(&SimTestRig::with_gpu(model).assert_refused(&gpu_config(body), &[code])),
             [GpuState::Invalid],
             "{body}"
         );
@@ -60,7 +61,7 @@ fn what_a_card_cannot_do_is_refused_before_anything_is_changed() {
 
 #[test]
 fn there_are_no_more_vgpus_than_vfs() {
-    let rig = Rig::of("a40");
+    let rig = SimTestRig::with_gpu("a40");
     rig.alter_card(|card| card.total_vfs = 3);
     let report = rig.assert_refused(&gpu_config("equal_vgpus = 4"), &["does-not-fit"]);
     assert_eq!(
@@ -92,8 +93,8 @@ fn a_layout_with_no_room_is_spelled_out_and_the_driver_is_blamed_only_if_it_is_t
             "no room for 2 × A40-24Q, 1 × A40-12Q",
         ),
     ] {
-        let report =
-            Rig::new(&[model], Mdev, branch).plan(&gpu_config(&format!("vgpus = {{ {counts} }}")));
+        let report = SimTestRig::new(&[model], Mdev, branch)
+            .plan(&gpu_config(&format!("vgpus = {{ {counts} }}")));
         let message = &expect_problem(&report, "does-not-fit").message;
         assert!(message.ends_with(ending), "{message}");
     }
@@ -150,7 +151,7 @@ fn a_plan_warns_of_what_it_cannot_know_or_honour_and_of_nothing_else() {
         ),
         ("t4", Mdev, R580, "vgpus = { T4-4Q = 4 }\n[nova]", &[]),
     ] {
-        let report = Rig::new(&[model], interface, branch).plan(&gpu_config(body));
+        let report = SimTestRig::new(&[model], interface, branch).plan(&gpu_config(body));
         assert_eq!(
             all_codes(&report),
             expected,
@@ -166,8 +167,8 @@ fn a_hostname_matches_with_or_without_its_domain() {
         ("*.example.org", GpuState::Pending),
         ("example", GpuState::Unmanaged),
     ] {
-        let rig = Rig::of("t4");
-        rig.edit(|state| state.hostname = "gpu01.example.org".into());
+        let rig = SimTestRig::with_gpu("t4");
+        rig.edit_sim(|state| state.hostname = "gpu01.example.org".into());
         assert_eq!(
             gpu_states(&rig.plan(&gpu_config(&format!(
                 "hostname = '{glob}'\nequal_vgpus = 2"
@@ -182,10 +183,15 @@ fn a_match_may_name_a_uuid_only_if_one_gpu_follows_it() {
     let matching = format!("[[vgpu_definitions]]\nmatch.model = '*A100*'\n{WITH_UUID}\n");
     for (other, rest, expected) in [
         ("a100-80gb", String::new(), &["conflict"; 2][..]),
-        ("a100-80gb", asking_of(second(), "equal_vgpus = 2"), &[]),
+        (
+            "a100-80gb",
+            gpu_config_for(second_gpu(), "equal_vgpus = 2"),
+            &[],
+        ),
         ("a40", String::new(), &[]),
     ] {
-        let report = Rig::new(&["a100-80gb", other], Mdev, R580).plan(&(matching.clone() + &rest));
+        let report =
+            SimTestRig::new(&["a100-80gb", other], Mdev, R580).plan(&(matching.clone() + &rest));
         assert_eq!(error_codes(&report), expected, "{other} {rest}");
     }
 }
@@ -196,8 +202,8 @@ fn a_tie_is_certain_without_a_host_only_if_selector_and_hostname_are_the_same() 
     let two_on_this_host = "equal_vgpus = 2\nhostname = 'gpu01'";
     let matching = |model| format!("[[vgpu_definitions]]\nmatch.model = '{model}'\n{two}\n");
     for (config, ties) in [
-        (gpu_config(two) + &asking_of(first(), two), 1),
-        (gpu_config(two) + &asking_of(second(), two), 0),
+        (gpu_config(two) + &gpu_config_for(first_gpu(), two), 1),
+        (gpu_config(two) + &gpu_config_for(second_gpu(), two), 0),
         (gpu_config(two) + &gpu_config(two_on_this_host), 0),
         (matching("*T4") + &matching("*T4"), 1),
         (matching("*T4") + &matching("*A40"), 0),
@@ -224,8 +230,8 @@ fn nova_can_name_a_gpu_in_any_pci_domain_of_four_digits() {
 
 #[test]
 fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
-    let rig = Rig::reference_host();
-    let before = asking_of(second(), WITH_UUID);
+    let rig = SimTestRig::reference_host();
+    let before = gpu_config_for(second_gpu(), WITH_UUID);
     rig.converge(&before);
     let moved = gpu_config(WITH_UUID);
     assert!(
@@ -243,7 +249,8 @@ fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
 
 #[test]
 fn advice_lists_only_the_types_of_which_some_would_fit() {
-    let report = Rig::of("a40").plan(&gpu_config("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
+    let report =
+        SimTestRig::with_gpu("a40").plan(&gpu_config("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
     assert_eq!(
         expect_problem(&report, "does-not-fit").remedy,
         "this much would fit: 1 × A40-48Q"

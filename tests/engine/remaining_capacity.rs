@@ -1,14 +1,14 @@
 //! Tests of how many more vGPUs and MIG instances `vgpuctl types` says would fit.
 
 use vgpuctl_core::capacity::{room_for_profile, room_for_type};
-use vgpuctl_core::model::Gpu;
+use vgpuctl_core::model::ObservedGpu;
 use vgpuctl_sim::DriverBranch::{self, R535, R580};
-use vgpuctl_sim::DriverInterface;
+use vgpuctl_sim::SimDriverInterface;
 
-use crate::{Rig, gpu_config};
+use crate::{SimTestRig, gpu_config};
 
-fn converged_gpu(model: &str, branch: DriverBranch, body: &str) -> Gpu {
-    Rig::new(&[model], DriverInterface::Mdev, branch)
+fn converged_gpu(model: &str, branch: DriverBranch, body: &str) -> ObservedGpu {
+    SimTestRig::new(&[model], SimDriverInterface::Mdev, branch)
         .converge(&gpu_config(body))
         .gpus
         .remove(0)

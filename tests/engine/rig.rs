@@ -4,31 +4,33 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
-use vgpuctl_agent::reconcile::{RunMode, RunReport, RunRequest, run};
+use vgpuctl_agent::reconcile::{ReconcileMode, ReconcileReport, ReconcileRequest, run};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{DeviceRef, PciAddress, Step};
-use vgpuctl_host::{Host, Kernel, definitions};
+use vgpuctl_host::{Host, KernelAccess, definitions};
 use vgpuctl_sim::{
-    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, SimHost,
+    DriverBranch, FaultEffect, InjectedFault, SimDriverInterface, SimDriverOperation, SimHost,
 };
 
 use crate::random_layouts::without_pinned_slot;
-use crate::{REFERENCE, error_codes, first, second};
+use crate::{REFERENCE, error_codes, first_gpu, second_gpu};
 
 /// A simulated host, with the means to run the engine on it and to change it as others would.
 ///
 /// Dropping the rig fails the test if any guest was harmed.
-pub struct Rig {
+pub struct SimTestRig {
     _dir: TempDir,
     pub sim: SimHost,
     pub host: Host,
 }
 
-impl Rig {
-    pub fn new(models: &[&str], interface: DriverInterface, branch: DriverBranch) -> Self {
+impl SimTestRig {
+    pub fn new(models: &[&str], interface: SimDriverInterface, branch: DriverBranch) -> Self {
         let mut state = vgpuctl_sim::SimState::new(interface, branch);
         let later_addresses = (0x81..).map(|bus| PciAddress::new(0, bus, 0, 0).unwrap());
-        let addresses = [first(), second()].into_iter().chain(later_addresses);
+        let addresses = [first_gpu(), second_gpu()]
+            .into_iter()
+            .chain(later_addresses);
         for (model, address) in models.iter().zip(addresses) {
             state.add_gpu(model, address).unwrap();
         }
@@ -44,12 +46,16 @@ impl Rig {
         }
     }
 
-    pub fn of(model: &str) -> Self {
-        Self::new(&[model], DriverInterface::Mdev, DriverBranch::R580)
+    pub fn with_gpu(model: &str) -> Self {
+        Self::new(&[model], SimDriverInterface::Mdev, DriverBranch::R580)
     }
 
     pub fn reference_host() -> Self {
-        Self::new(&["a100-80gb"; 2], DriverInterface::Mdev, DriverBranch::R580)
+        Self::new(
+            &["a100-80gb"; 2],
+            SimDriverInterface::Mdev,
+            DriverBranch::R580,
+        )
     }
 
     pub fn at_reference_layout() -> Self {
@@ -58,52 +64,52 @@ impl Rig {
         rig
     }
 
-    pub fn run(&self, config: &str, request: &RunRequest) -> RunReport {
+    pub fn run(&self, config: &str, request: &ReconcileRequest) -> ReconcileReport {
         run(&self.host, &Config::from_text(config), request, &|_| {})
     }
 
-    pub fn plan(&self, config: &str) -> RunReport {
-        self.run(config, &RunRequest::default())
+    pub fn plan(&self, config: &str) -> ReconcileReport {
+        self.run(config, &ReconcileRequest::default())
     }
 
-    pub fn apply(&self, config: &str) -> RunReport {
+    pub fn apply(&self, config: &str) -> ReconcileReport {
         self.run(
             config,
-            &RunRequest {
-                mode: RunMode::Apply,
-                ..RunRequest::default()
+            &ReconcileRequest {
+                mode: ReconcileMode::Apply,
+                ..ReconcileRequest::default()
             },
         )
     }
 
-    pub fn apply_waiving_claims(&self, config: &str) -> RunReport {
+    pub fn apply_waiving_claims(&self, config: &str) -> ReconcileReport {
         self.run(
             config,
-            &RunRequest {
-                mode: RunMode::Apply,
-                gpus: vec![first()],
+            &ReconcileRequest {
+                mode: ReconcileMode::Apply,
+                gpus: vec![first_gpu()],
                 ignore_stopped: true,
                 repair_policy: None,
             },
         )
     }
 
-    pub fn reset(&self, config: &str) -> RunReport {
+    pub fn reset(&self, config: &str) -> ReconcileReport {
         self.run(
             config,
-            &RunRequest {
-                mode: RunMode::Reset,
-                gpus: vec![first()],
-                ..RunRequest::default()
+            &ReconcileRequest {
+                mode: ReconcileMode::Reset,
+                gpus: vec![first_gpu()],
+                ..ReconcileRequest::default()
             },
         )
     }
 
-    pub fn unmanage(&self, config: &str, remove_devices: bool) -> RunReport {
+    pub fn unmanage(&self, config: &str, remove_devices: bool) -> ReconcileReport {
         vgpuctl_agent::reconcile::unmanage(
             &self.host,
             &Config::from_text(config),
-            first(),
+            first_gpu(),
             remove_devices,
             false,
             &|_| {},
@@ -112,7 +118,7 @@ impl Rig {
 
     /// Applies `config`, and asserts that the run succeeds and leaves nothing to do.
     #[track_caller]
-    pub fn converge(&self, config: &str) -> RunReport {
+    pub fn converge(&self, config: &str) -> ReconcileReport {
         let report = self.apply(config);
         let errors: Vec<_> = report
             .all_problems()
@@ -133,7 +139,7 @@ impl Rig {
         report
     }
 
-    pub fn edit<T>(&self, edit: impl FnOnce(&mut vgpuctl_sim::SimState) -> T) -> T {
+    pub fn edit_sim<T>(&self, edit: impl FnOnce(&mut vgpuctl_sim::SimState) -> T) -> T {
         self.sim.change(edit).unwrap()
     }
 
@@ -144,7 +150,7 @@ impl Rig {
     /// Runs `action`, and returns its result with the changes that the simulated driver logged
     /// meanwhile.
     pub fn changes_during<T>(&self, action: impl FnOnce() -> T) -> (T, Vec<String>) {
-        self.edit(|state| state.log.clear());
+        self.edit_sim(|state| state.log.clear());
         (action(), self.driver_log())
     }
 
@@ -169,7 +175,7 @@ impl Rig {
     }
 
     /// Describes every vGPU as a guest would know it: its name, type, parent and parameters.
-    pub fn identities(&self) -> BTreeSet<String> {
+    pub fn vgpu_identities(&self) -> BTreeSet<String> {
         self.sim.view(|state| {
             let vgpus = state
                 .gpus
@@ -209,17 +215,17 @@ impl Rig {
     }
 
     pub fn start_guest(&self, name: &str, device: DeviceRef) {
-        self.edit(|state| state.start_guest(&self.host.root, name, &[device]))
+        self.edit_sim(|state| state.start_guest(&self.host.root, name, &[device]))
             .unwrap();
     }
 
     pub fn stop_guest(&self, name: &str) {
-        self.edit(|state| state.stop_guest(&self.host.root, name))
+        self.edit_sim(|state| state.stop_guest(&self.host.root, name))
             .unwrap();
     }
 
     pub fn delete_guest(&self, name: &str) {
-        self.edit(|state| state.delete_guest(&self.host.root, name))
+        self.edit_sim(|state| state.delete_guest(&self.host.root, name))
             .unwrap();
     }
 
@@ -227,10 +233,10 @@ impl Rig {
         self.sim.reboot().unwrap();
     }
 
-    pub fn fault(
+    pub fn inject_fault(
         &self,
         effect: FaultEffect,
-        operation: DriverOperation,
+        operation: SimDriverOperation,
         gpu: PciAddress,
         times: Option<u32>,
     ) {
@@ -241,7 +247,7 @@ impl Rig {
             after: 0,
             times,
         };
-        self.edit(|state| state.faults.push(fault));
+        self.edit_sim(|state| state.faults.push(fault));
     }
 
     /// Makes an mdev as Nova or an operator would, with a UUID of all `digit`.
@@ -258,14 +264,14 @@ impl Rig {
             .unwrap();
     }
 
-    pub fn put(&self, path: &str, content: &str) -> PathBuf {
+    pub fn write_file(&self, path: &str, content: &str) -> PathBuf {
         let path = self.host.root.path(path);
         vgpuctl_host::files::replace(&path, content.as_bytes()).unwrap();
         path
     }
 
     /// Deletes the copies from which a damaged stored file would be repaired.
-    pub fn lose_copies(&self) {
+    pub fn delete_stored_copies(&self) {
         for dir in [
             "/var/lib/vgpuctl/copies.v1",
             "/run/vgpuctl/copies.v1",
@@ -283,15 +289,15 @@ impl Rig {
             std::time::Duration::MAX,
         )
         .unwrap();
-        self.edit(|state| state.pass_time(std::time::Duration::MAX));
+        self.edit_sim(|state| state.pass_time(std::time::Duration::MAX));
     }
 
     /// Turns MIG mode on, and makes an instance with one compute instance that fills it.
     pub fn create_instance_by_hand(&self, profile: u32, start: u32) {
         let profile = self
             .sim
-            .view(|state| state.card_at(first()).profile(profile).unwrap().clone());
-        let nvml = vgpuctl_host::Nvml::open(&self.sim, first()).unwrap();
+            .view(|state| state.card_at(first_gpu()).profile(profile).unwrap().clone());
+        let nvml = vgpuctl_host::Nvml::open(&self.sim, first_gpu()).unwrap();
         nvml.set_mig_mode(true).unwrap().unwrap();
         nvml.create_gpu_instance(
             profile.id,
@@ -303,7 +309,7 @@ impl Rig {
         .unwrap();
         let id = self
             .sim
-            .view(|state| state.gpus[&first()].instances.last().unwrap().id);
+            .view(|state| state.gpus[&first_gpu()].instances.last().unwrap().id);
         let mut offered = (0..8).filter_map(|index| nvml.compute_profile(id, index).ok());
         let full_size = offered
             .find(|compute| compute.slices == profile.slices)
@@ -316,7 +322,7 @@ impl Rig {
     pub fn define_mdev(&self, parent: &str, vgpu_type: &str, digit: u8) -> DeviceRef {
         let device = DeviceRef::Mdev(uuid::Uuid::from_bytes([digit * 0x11; 16]));
         let content = format!(r#"{{"mdev_type": "{vgpu_type}", "start": "auto", "attrs": []}}"#);
-        self.put(&format!("/etc/mdevctl.d/{parent}/{device}"), &content);
+        self.write_file(&format!("/etc/mdevctl.d/{parent}/{device}"), &content);
         device
     }
 
@@ -324,14 +330,14 @@ impl Rig {
     pub fn define_guest(&self, name: &str, device: DeviceRef) {
         let hostdev = vgpuctl_host::hostdev_xml(device);
         let xml = format!("<domain><name>{name}</name><devices>{hostdev}</devices></domain>");
-        self.put(&format!("/etc/libvirt/qemu/{name}.xml"), &xml);
+        self.write_file(&format!("/etc/libvirt/qemu/{name}.xml"), &xml);
     }
 
     /// Starts a CUDA process on the first GPU, in the MIG instance that starts at `slice` if one is
     /// given.
     pub fn start_cuda_process(&self, slice: Option<u32>) {
-        self.edit(|state| {
-            let instances = &state.gpus[&first()].instances;
+        self.edit_sim(|state| {
+            let instances = &state.gpus[&first_gpu()].instances;
             let instance = slice.map(|slice| {
                 instances
                     .iter()
@@ -342,7 +348,7 @@ impl Rig {
 
             state.start_process(vgpuctl_sim::SimProcess {
                 name: "job".into(),
-                client_of: Some(first()),
+                client_of: Some(first_gpu()),
                 cuda: true,
                 instance,
                 ..Default::default()
@@ -352,21 +358,21 @@ impl Rig {
     }
 
     /// Starts a holder that only opening the device's VFIO group can find.
-    pub fn hold_unseen(&self, device: DeviceRef) {
+    pub fn start_hidden_holder(&self, device: DeviceRef) {
         let holder = vgpuctl_sim::SimProcess {
             name: "vmm".into(),
             holds: vec![device],
             closed_group: true,
             ..Default::default()
         };
-        self.edit(|state| state.start_process(holder)).unwrap();
+        self.edit_sim(|state| state.start_process(holder)).unwrap();
     }
 
     /// Applies `config`, and kills the run as soon as the driver has logged `count` changes that
     /// contain `word`.
     #[track_caller]
     pub fn apply_and_kill_after(&self, config: &str, count: usize, word: &'static str) {
-        self.edit(|state| state.log.clear());
+        self.edit_sim(|state| state.log.clear());
         self.sim.set_call_hook(Some(Box::new(move |state| {
             state.log.iter().filter(|line| line.contains(word)).count() >= count
         })));
@@ -376,9 +382,9 @@ impl Rig {
     }
 
     /// Makes the host's one model of card into one that the simulator has no table for.
-    pub fn alter_card(&self, alter: impl FnOnce(&mut vgpuctl_sim::CardModel)) {
-        self.edit(|state| {
-            let mut card = state.card_at(first()).clone();
+    pub fn alter_card(&self, alter: impl FnOnce(&mut vgpuctl_sim::SimCardModel)) {
+        self.edit_sim(|state| {
+            let mut card = state.card_at(first_gpu()).clone();
             let mut json = serde_json::to_value(&*state).unwrap();
             alter(&mut card);
             *json["cards"]
@@ -391,7 +397,7 @@ impl Rig {
         });
     }
 
-    pub fn record(&self) -> vgpuctl_core::model::GpuRecord {
+    pub fn first_gpu_record(&self) -> vgpuctl_core::model::GpuRecord {
         vgpuctl_agent::reconcile::load_records(&self.host)
             .unwrap()
             .remove(0)
@@ -400,7 +406,7 @@ impl Rig {
 
     /// Asserts that an apply reports just these errors and changes nothing.
     #[track_caller]
-    pub fn assert_refused(&self, config: &str, expected: &[&str]) -> RunReport {
+    pub fn assert_refused(&self, config: &str, expected: &[&str]) -> ReconcileReport {
         let (report, changes) = self.changes_during(|| self.apply(config));
         assert_eq!(
             (&error_codes(&report)[..], changes),
@@ -430,11 +436,11 @@ impl Rig {
     /// Returns the recorded harm and clears it, so that harm which the test asked for does not fail
     /// it.
     pub fn take_harm(&self) -> Vec<String> {
-        self.edit(|state| std::mem::take(&mut state.harm))
+        self.edit_sim(|state| std::mem::take(&mut state.harm))
     }
 }
 
-impl Drop for Rig {
+impl Drop for SimTestRig {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             assert_eq!(

@@ -1,23 +1,23 @@
 //! Tests of vgpuctl's safety guarantees, in the cases where they are hardest to keep.
 
-use vgpuctl_agent::reconcile::{RunMode, RunRequest, run};
+use vgpuctl_agent::reconcile::{ReconcileMode, ReconcileRequest, run};
 use vgpuctl_core::model::{DeviceRef, DeviceUseState};
-use vgpuctl_host::{Kernel, ProgramRunner};
-use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
+use vgpuctl_host::{KernelAccess, ProgramRunner};
+use vgpuctl_sim::{DriverBranch, FaultEffect, SimDriverInterface, SimDriverOperation, SimProcess};
 
 use crate::{
-    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
-    gpu_states, second,
+    GpuState, REFERENCE, SimTestRig, error_codes, expect_problem, first_gpu, gpu_config,
+    gpu_config_for, gpu_states, second_gpu,
 };
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 const QUARTERS: &str = "vgpus = { A100D-20C = 4 }";
 const RECORD_PATH: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
 
-fn a100_in_halves() -> (Rig, DeviceRef) {
-    let rig = Rig::of("a100-80gb");
+fn a100_in_halves() -> (SimTestRig, DeviceRef) {
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.converge(&gpu_config(HALVES));
-    let device = rig.devices(first())[0];
+    let device = rig.devices(first_gpu())[0];
     (rig, device)
 }
 
@@ -30,7 +30,7 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
         closed_group: true,
         ..SimProcess::default()
     };
-    rig.edit(|state| state.start_process(holder)).unwrap();
+    rig.edit_sim(|state| state.start_process(holder)).unwrap();
     assert_eq!(
         rig.plan(&gpu_config(HALVES)).gpus[0].observed.uses[0].kind,
         DeviceUseState::Unknown
@@ -58,7 +58,7 @@ fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
         closed_group: true,
         ..SimProcess::default()
     };
-    rig.edit(|state| state.start_process(holder)).unwrap();
+    rig.edit_sim(|state| state.start_process(holder)).unwrap();
     assert!(
         expect_problem(&rig.apply(&gpu_config(QUARTERS)), "device-held")
             .message
@@ -69,11 +69,11 @@ fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
 #[test]
 fn a_guest_cannot_start_on_a_device_that_is_about_to_be_removed() {
     let (rig, _) = a100_in_halves();
-    let last = rig.devices(first())[1];
+    let last = rig.devices(first_gpu())[1];
     let root = rig.host.root.clone();
     let (sender, start_results) = std::sync::mpsc::channel();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
-        if state.gpus[&first()].vgpus.len() == 1
+        if state.gpus[&first_gpu()].vgpus.len() == 1
             && state
                 .describe_device(last)
                 .is_some_and(|description| description.contains("697"))
@@ -106,7 +106,7 @@ fn observing_never_keeps_a_guest_from_starting() {
 #[test]
 fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
     let (rig, device) = a100_in_halves();
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     rig.start_guest("render-1", device);
     rig.reboot();
     let report = rig.apply(&gpu_config(QUARTERS));
@@ -115,7 +115,7 @@ fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
             .message
             .contains("render-1, which is shut off")
     );
-    assert_eq!(rig.identities(), before);
+    assert_eq!(rig.vgpu_identities(), before);
 }
 
 #[test]
@@ -143,9 +143,9 @@ fn claims_can_be_waived_and_holders_cannot() {
 
 #[test]
 fn a_gpu_that_was_never_selected_is_never_written_to() {
-    let rig = Rig::new(
+    let rig = SimTestRig::new(
         &["a100-80gb", "t4"],
-        DriverInterface::Mdev,
+        SimDriverInterface::Mdev,
         DriverBranch::R580,
     );
     let foreign_vgpu = rig.create_by_hand("0000:65:00.0", "nvidia-232", 1);
@@ -153,7 +153,7 @@ fn a_gpu_that_was_never_selected_is_never_written_to() {
         gpu_config(HALVES),
         String::new(),
         "[[oops".into(),
-        asking_of(second(), "unmanaged = true"),
+        gpu_config_for(second_gpu(), "unmanaged = true"),
     ] {
         let (report, changes) = rig.changes_during(|| rig.apply(&config));
         assert_eq!(report.gpus[1].state, GpuState::Unmanaged);
@@ -163,13 +163,13 @@ fn a_gpu_that_was_never_selected_is_never_written_to() {
         );
     }
     assert!(
-        !rig.defined_mdevs().contains(&foreign_vgpu) && rig.devices(second()) == [foreign_vgpu]
+        !rig.defined_mdevs().contains(&foreign_vgpu) && rig.devices(second_gpu()) == [foreign_vgpu]
     );
 }
 
 #[test]
 fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     rig.sim
         .run(
             "/usr/lib/nvidia/sriov-manage",
@@ -177,13 +177,13 @@ fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
             std::time::Duration::MAX,
         )
         .unwrap();
-    rig.edit(|state| state.clear_faults());
+    rig.edit_sim(|state| state.clear_faults());
     let live = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     let defined = rig.create_by_hand("0000:17:01.2", "nvidia-696", 2);
     rig.define_mdev("0000:17:01.2", "nvidia-696", 2);
     rig.remove_by_hand(defined);
     let missing_hostdev = "<hostdev type='mdev'><source><address uuid='33333333-3333-3333-3333-333333333333'/></source></hostdev>";
-    rig.put(
+    rig.write_file(
         "/etc/libvirt/qemu/old.xml",
         &format!("<domain><name>old</name><devices>{missing_hostdev}</devices></domain>"),
     );
@@ -191,7 +191,7 @@ fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     let (report, changes) =
         rig.changes_during(|| rig.converge(&gpu_config("vgpus = { A100D-20C = 2 }")));
     assert_eq!(changes, ["0000:17:00.0: create nvidia-696 on 0000:17:01.2"]);
-    assert_eq!(rig.devices(first()), [live, defined]);
+    assert_eq!(rig.devices(first_gpu()), [live, defined]);
     assert!(
         expect_problem(&report, "guest-device-missing")
             .message
@@ -211,28 +211,28 @@ fn a_configured_uuid_overrides_the_live_one_unless_a_guest_has_that() {
     rig.delete_guest("render-1");
     rig.converge(&config);
     assert_eq!(
-        rig.devices(first()),
+        rig.devices(first_gpu()),
         [DeviceRef::Mdev(uuid.parse().unwrap())]
     );
-    assert!(rig.defined_mdevs().into_iter().eq(rig.devices(first())));
+    assert!(rig.defined_mdevs().into_iter().eq(rig.devices(first_gpu())));
 }
 
 #[test]
 fn a_busy_vgpu_that_nova_made_joins_the_layout_and_an_idle_one_is_removed() {
-    let rig = Rig::of("a100-80gb");
+    let rig = SimTestRig::with_gpu("a100-80gb");
     let config = gpu_config("virtual_functions = [{ mdev_type = 696, index = 0 }]");
     rig.converge(&config);
     let busy = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     rig.start_guest("nova-1", busy);
     assert_eq!(error_codes(&rig.apply(&config)), ["device-held"]);
-    let with_nova_vgpu = rig.identities();
+    let with_nova_vgpu = rig.vgpu_identities();
     rig.reboot();
     rig.apply(&config);
-    assert_eq!(rig.identities(), with_nova_vgpu);
+    assert_eq!(rig.vgpu_identities(), with_nova_vgpu);
     rig.delete_guest("nova-1");
     rig.create_by_hand("0000:17:00.6", "nvidia-696", 2);
     rig.converge(&config);
-    assert_eq!(rig.devices(first()).len(), 1);
+    assert_eq!(rig.devices(first_gpu()).len(), 1);
 }
 
 #[test]
@@ -242,7 +242,7 @@ fn domains_that_cannot_be_read_claim_everything() {
         ("/run/libvirt/qemu", "not a directory"),
     ] {
         let (rig, _) = a100_in_halves();
-        let path = rig.put(path, content);
+        let path = rig.write_file(path, content);
         let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(QUARTERS)));
         assert_eq!(
             (gpu_states(&report), changes),
@@ -262,7 +262,7 @@ fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
     rig.converge(&(gpu_config(HALVES) + "[host]\ndomain_dirs = ['/srv/domains']"));
     let hostdev =
         format!("<hostdev type='mdev'><source><address uuid='{device}'/></source></hostdev>");
-    rig.put(
+    rig.write_file(
         "/srv/domains/a.xml",
         &format!("<domain><name>a</name><devices>{hostdev}</devices></domain>"),
     );
@@ -274,9 +274,9 @@ fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
 
 #[test]
 fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and_a_claim_blocks() {
-    let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
+    let rig = SimTestRig::new(&["a100-80gb"], SimDriverInterface::Mdev, DriverBranch::R535);
     rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3 }"));
-    let before = rig.devices(first());
+    let before = rig.devices(first_gpu());
     let smaller = gpu_config("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }");
     rig.start_guest("render-1", before[0]);
     rig.stop_guest("render-1");
@@ -294,8 +294,8 @@ fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and
             .count(),
         3
     );
-    assert_eq!(rig.devices(first())[..2], before[..2]);
-    assert_eq!(rig.vgpu_types(first())[..2], ["nvidia-700"; 2]);
+    assert_eq!(rig.devices(first_gpu())[..2], before[..2]);
+    assert_eq!(rig.vgpu_types(first_gpu())[..2], ["nvidia-700"; 2]);
 }
 
 #[test]
@@ -319,7 +319,7 @@ fn with_nova_a_device_that_was_just_busy_still_counts_as_claimed() {
 
 #[test]
 fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
-    let second_definition = asking_of(second(), HALVES);
+    let second_definition = gpu_config_for(second_gpu(), HALVES);
     for (config, expected) in [
         ("[[vgpu_definitions]\n".to_owned(), [GpuState::Invalid; 2]),
         (String::new(), [GpuState::Orphaned; 2]),
@@ -340,8 +340,8 @@ fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
             [GpuState::Invalid, GpuState::Converged],
         ),
     ] {
-        let rig = Rig::at_reference_layout();
-        let before = rig.identities();
+        let rig = SimTestRig::at_reference_layout();
+        let before = rig.vgpu_identities();
         assert_eq!(
             rig.changes_during(|| rig.apply(&config)).1,
             [""; 0],
@@ -349,22 +349,23 @@ fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
         );
         rig.reboot();
         assert_eq!(gpu_states(&rig.apply(&config)), expected, "{config}");
-        assert_eq!(rig.identities(), before, "{config}");
+        assert_eq!(rig.vgpu_identities(), before, "{config}");
     }
 }
 
 #[test]
 fn a_bad_definition_holds_only_its_own_gpu() {
-    let rig = Rig::at_reference_layout();
-    let report = rig.apply(&(gpu_config("equal_vgpus = 3") + &asking_of(second(), QUARTERS)));
+    let rig = SimTestRig::at_reference_layout();
+    let report =
+        rig.apply(&(gpu_config("equal_vgpus = 3") + &gpu_config_for(second_gpu(), QUARTERS)));
     assert_eq!(
         gpu_states(&report),
         [GpuState::Invalid, GpuState::Converged]
     );
     assert_eq!(
         (
-            rig.vgpu_types(first())[0].as_str(),
-            rig.vgpu_types(second()).len()
+            rig.vgpu_types(first_gpu())[0].as_str(),
+            rig.vgpu_types(second_gpu()).len()
         ),
         ("nvidia-700", 4)
     );
@@ -372,14 +373,14 @@ fn a_bad_definition_holds_only_its_own_gpu() {
 
 #[test]
 fn a_profile_that_only_mig_mode_shows_to_be_wrong_is_undone() {
-    let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
+    let rig = SimTestRig::new(&["a100-80gb"], SimDriverInterface::Mdev, DriverBranch::R535);
     rig.converge(&gpu_config(HALVES));
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     assert_eq!(
         error_codes(&rig.apply(&gpu_config("mig_devices = { '2g.21gb' = 1 }"))),
         ["unknown-profile"]
     );
-    assert_eq!(rig.identities(), before);
+    assert_eq!(rig.vgpu_identities(), before);
     // The profiles are on record now, so the same mistake tears nothing down again.
     assert_eq!(
         rig.changes_during(|| rig.apply(&gpu_config("mig_devices = { '2g.21gb' = 1 }")))
@@ -391,10 +392,10 @@ fn a_profile_that_only_mig_mode_shows_to_be_wrong_is_undone() {
 #[test]
 fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
     for damage in ["", "{\"version\": 1, \"pci_add", "{\"version\": 2}", "[]"] {
-        let rig = Rig::at_reference_layout();
-        let before = rig.identities();
-        rig.lose_copies();
-        let path = rig.put(RECORD_PATH, damage);
+        let rig = SimTestRig::at_reference_layout();
+        let before = rig.vgpu_identities();
+        rig.delete_stored_copies();
+        let path = rig.write_file(RECORD_PATH, damage);
         let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(QUARTERS)));
         assert_eq!(
             (error_codes(&report), changes),
@@ -405,7 +406,7 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
             gpu_states(&rig.apply(REFERENCE)),
             [GpuState::Failed, GpuState::Converged]
         );
-        assert_eq!(rig.identities(), before);
+        assert_eq!(rig.vgpu_identities(), before);
         assert_eq!(std::fs::read_to_string(&path).unwrap(), damage);
 
         assert_eq!(error_codes(&rig.unmanage(REFERENCE, false)), [""; 0]);
@@ -420,14 +421,16 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
 #[test]
 fn a_card_of_the_same_model_inherits_the_layout_and_any_other_is_left_alone() {
     let (rig, _) = a100_in_halves();
-    let before = rig.identities();
+    let before = rig.vgpu_identities();
     rig.sim
-        .replace_card(first(), Some("a100-80gb"), None)
+        .replace_card(first_gpu(), Some("a100-80gb"), None)
         .unwrap();
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    assert_eq!(rig.identities(), before);
+    assert_eq!(rig.vgpu_identities(), before);
 
-    rig.sim.replace_card(first(), Some("a40"), None).unwrap();
+    rig.sim
+        .replace_card(first_gpu(), Some("a40"), None)
+        .unwrap();
     let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config("equal_vgpus = 2")));
     assert_eq!(
         (error_codes(&report), changes),
@@ -438,27 +441,27 @@ fn a_card_of_the_same_model_inherits_the_layout_and_any_other_is_left_alone() {
         "still-selected",
     );
     rig.converge(&gpu_config("equal_vgpus = 2"));
-    assert_eq!(rig.vgpu_types(first()), ["nvidia-565"; 2]);
+    assert_eq!(rig.vgpu_types(first_gpu()), ["nvidia-565"; 2]);
 }
 
 #[test]
 fn a_missing_gpu_holds_up_no_other() {
-    let rig = Rig::at_reference_layout();
-    rig.sim.replace_card(first(), None, None).unwrap();
+    let rig = SimTestRig::at_reference_layout();
+    rig.sim.replace_card(first_gpu(), None, None).unwrap();
     assert_eq!(
         gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Missing, GpuState::Converged]
     );
-    assert_eq!(rig.vgpu_types(second()), ["nvidia-697"; 2]);
+    assert_eq!(rig.vgpu_types(second_gpu()), ["nvidia-697"; 2]);
 }
 
 #[test]
 fn a_gpu_that_hangs_in_sriov_manage_is_named_by_one_that_has_to_wait() {
-    let rig = Rig::reference_host();
-    rig.fault(
+    let rig = SimTestRig::reference_host();
+    rig.inject_fault(
         FaultEffect::Hang,
-        DriverOperation::EnableVfs,
-        first(),
+        SimDriverOperation::EnableVfs,
+        first_gpu(),
         Some(1),
     );
     let report = rig.apply(REFERENCE);
@@ -472,10 +475,10 @@ fn a_gpu_that_hangs_in_sriov_manage_is_named_by_one_that_has_to_wait() {
 
 #[test]
 fn a_uuid_is_on_disk_before_its_mdev_exists() {
-    let rig = Rig::reference_host();
+    let rig = SimTestRig::reference_host();
     let root = rig.host.root.clone();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
-        for uuid in state.gpus[&first()]
+        for uuid in state.gpus[&first_gpu()]
             .vgpus
             .iter()
             .filter_map(|vgpu| vgpu.uuid)
@@ -509,12 +512,12 @@ fn a_layout_that_cannot_be_recorded_is_not_applied() {
 
 #[test]
 fn a_second_writer_waits_for_the_first() {
-    let rig = Rig::of("t4");
+    let rig = SimTestRig::with_gpu("t4");
     let lock = vgpuctl_agent::reconcile::take_writer_lock(&rig.host, &|_| {}).unwrap();
     let (sender, events) = std::sync::mpsc::channel();
     let config = vgpuctl_core::config::Config::from_text(gpu_config("equal_vgpus = 2"));
-    let request = RunRequest {
-        mode: RunMode::Apply,
+    let request = ReconcileRequest {
+        mode: ReconcileMode::Apply,
         ..Default::default()
     };
     std::thread::scope(|scope| {
@@ -530,18 +533,18 @@ fn a_second_writer_waits_for_the_first() {
         assert!(rig.sim.list("/sys/bus/mdev/devices").unwrap().is_empty());
         drop(lock);
     });
-    assert_eq!(rig.devices(first()).len(), 2);
+    assert_eq!(rig.devices(first_gpu()).len(), 2);
 }
 
 #[test]
 fn a_corrupt_layout_stays_where_it_is_if_unmanage_is_blocked() {
     let (rig, device) = a100_in_halves();
     rig.start_guest("render-1", device);
-    rig.lose_copies();
-    let path = rig.put(RECORD_PATH, "torn");
+    rig.delete_stored_copies();
+    let path = rig.write_file(RECORD_PATH, "torn");
     expect_problem(&rig.unmanage("", true), "device-held");
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "torn");
     rig.delete_guest("render-1");
     expect_problem(&rig.unmanage("", true), "state-set-aside");
-    assert!(rig.devices(first()).is_empty() && !path.exists());
+    assert!(rig.devices(first_gpu()).is_empty() && !path.exists());
 }

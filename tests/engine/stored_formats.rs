@@ -4,9 +4,9 @@
 
 use std::path::Path;
 
-use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface, SimHost};
 
-use crate::{GpuState, Rig, expect_problem, first, gpu_states};
+use crate::{GpuState, SimTestRig, expect_problem, first_gpu, gpu_states};
 
 const FIXTURE_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
 
@@ -20,9 +20,9 @@ fn install_fixture(root: &vgpuctl_core::paths::HostRoot, name: &str, dir: &str) 
 
 #[test]
 fn version_1_layouts_are_restored_whole_with_no_config() {
-    let rig = Rig::new(
+    let rig = SimTestRig::new(
         &["a100-80gb", "l40s", "t4"],
-        DriverInterface::Mdev,
+        SimDriverInterface::Mdev,
         DriverBranch::R580,
     );
     for name in [
@@ -33,7 +33,7 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
         install_fixture(&rig.host.root, name, "/var/lib/vgpuctl/gpus");
     }
     install_fixture(&rig.host.root, "host.json", "/var/lib/vgpuctl");
-    rig.put("/srv/domains/torn.xml", "");
+    rig.write_file("/srv/domains/torn.xml", "");
     let report = rig.apply("");
     assert_eq!(gpu_states(&report), [GpuState::Orphaned; 3]);
     assert!(
@@ -42,7 +42,7 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
             .contains("/srv/domains/torn.xml")
     );
 
-    let identities: Vec<String> = rig.identities().into_iter().collect();
+    let identities: Vec<String> = rig.vgpu_identities().into_iter().collect();
     assert_eq!(
         identities,
         [
@@ -77,7 +77,7 @@ fn a_version_1_simulated_host_opens() {
     let bytes = std::fs::read(Path::new(FIXTURE_DIR).join("sim-host.json")).unwrap();
     vgpuctl_host::files::replace(&root.path("/sim/host.json"), &bytes).unwrap();
     SimHost::open(dir.path()).unwrap().view(|state| {
-        let device = state.device_ref(first(), &state.gpus[&first()].vgpus[0]);
+        let device = state.device_ref(first_gpu(), &state.gpus[&first_gpu()].vgpus[0]);
         assert_eq!(
             state.describe_device(device).as_deref(),
             Some("nvidia-700 on 0000:17:00.6")

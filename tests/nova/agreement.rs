@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Host, REFERENCE, definition, items};
+use crate::harness::{REFERENCE_CONFIG, TestHost, array_items, definition};
 use crate::python::{NOVA_CONF, PythonProcess, nova_files_config};
 
 /// Fills in an inventory's defaults as Placement does, since Nova omits them under vendor VFIO.
@@ -36,16 +36,16 @@ fn with_defaults(mut providers: Value) -> Value {
 fn assert_agree(
     nova: &mut PythonProcess,
     release: u32,
-    host: &Host,
+    host: &TestHost,
     count: Option<usize>,
 ) -> Value {
     let answer = nova.ask(host, &json!({}));
-    let ours = host.json(&format!("inventory --nova-release {release}"), 0)["providers"].take();
+    let ours = host.run_json(&format!("inventory --nova-release {release}"), 0)["providers"].take();
     assert_eq!(
         with_defaults(answer["providers"].clone()),
         ours,
         "{:#?}",
-        host.ok("nova config").stdout
+        host.run_ok("nova config").stdout
     );
     assert!(
         count.is_none_or(|count| ours.as_object().unwrap().len() == count),
@@ -65,7 +65,7 @@ fn assert_agree_on_mdevs(release: u32) {
         )
     };
     for ((init, config), providers) in [
-        ((String::new(), REFERENCE.to_owned()), 6),
+        ((String::new(), REFERENCE_CONFIG.to_owned()), 6),
         (one_gpu("a40@0000:17:00.0", "equal_vgpus = 2"), 2),
         (one_gpu("t4@0000:3b:00.0", "vgpus = { T4-4Q = 2 }"), 1),
         (
@@ -77,9 +77,12 @@ fn assert_agree_on_mdevs(release: u32) {
             1,
         ),
     ] {
-        let host = Host::converged(&init, &config);
+        let host = TestHost::converged(&init, &config);
         for flag in [String::new(), format!("--nova-release {release}")] {
-            host.write(NOVA_CONF, host.ok(&format!("nova config {flag}")).stdout);
+            host.write(
+                NOVA_CONF,
+                host.run_ok(&format!("nova config {flag}")).stdout,
+            );
             assert_agree(&mut nova, release, &host, Some(providers));
         }
     }
@@ -97,17 +100,17 @@ fn nova_34_agrees_on_mdevs() {
 
 #[test]
 fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "",
         &format!(
-            "{REFERENCE}{}classes.A100D-40C = 'VGPU'",
+            "{REFERENCE_CONFIG}{}classes.A100D-40C = 'VGPU'",
             nova_files_config()
         ),
     );
-    let status = host.json("status", 0);
-    let vgpus = items(&status["gpus"])
+    let status = host.run_json("status", 0);
+    let vgpus = array_items(&status["gpus"])
         .iter()
-        .flat_map(|gpu| items(&gpu["vgpus"]));
+        .flat_map(|gpu| array_items(&gpu["vgpus"]));
     let provider = |vgpu: &Value| {
         format!(
             "gpu01_pci_{}",
@@ -120,7 +123,7 @@ fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
     for release in [28, 34] {
         let mut nova = PythonProcess::nova(release);
         let answer = assert_agree(&mut nova, release, &host, Some(6));
-        let traits = &items(&answer["providers"]["gpu01_pci_0000_17_00_4"]["traits"])[..3];
+        let traits = &array_items(&answer["providers"]["gpu01_pci_0000_17_00_4"]["traits"])[..3];
         assert_eq!(
             traits,
             [
@@ -134,7 +137,7 @@ fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
             ours
         );
 
-        let empty = Host::converged("", &nova_files_config());
+        let empty = TestHost::converged("", &nova_files_config());
         assert_agree(&mut nova, release, &empty, Some(0));
     }
 }
@@ -151,7 +154,7 @@ fn nova_34_agrees_on_vendor_vfio_beside_a_card_with_mdevs() {
         "live_migratable = true\nclasses = { L40S-16Q = 'VGPU', A100D-2-20C = 'VGPU' }",
     ] {
         let init = "--interface vfio --gpu l40s@ca:00.0 --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0";
-        let host = Host::converged(init, &format!("{config}{settings}"));
+        let host = TestHost::converged(init, &format!("{config}{settings}"));
         let answer = assert_agree(&mut nova, 34, &host, Some(3));
         let vfs = answer["pci"].as_object().unwrap();
         assert_eq!(vfs.len(), 5);
@@ -163,7 +166,7 @@ fn nova_34_agrees_on_vendor_vfio_beside_a_card_with_mdevs() {
 }
 
 /// Adds vGPUs of random types for as long as `validate` takes them.
-fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
+fn random_host(rng: &mut fastrand::Rng, interface: &str) -> TestHost {
     let models = [
         "a100-80gb",
         "a100-40gb",
@@ -178,14 +181,14 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
     let gpus = addresses
         .each_ref()
         .map(|address| format!("--gpu {}@{address}", rng.choice(models).unwrap()));
-    let host = Host::simulated(&format!(
+    let host = TestHost::simulated(&format!(
         "--interface {interface} --driver {} {}",
         rng.choice([535, 580]).unwrap(),
         gpus.join(" ")
     ));
     let mut config = nova_files_config();
     for address in addresses {
-        let types = host.json(&format!("types {address}"), 0)["gpus"][0]["types"].take();
+        let types = host.run_json(&format!("types {address}"), 0)["gpus"][0]["types"].take();
         let mut counts = std::collections::BTreeMap::new();
         let definition_of = |counts: &std::collections::BTreeMap<&str, u32>| {
             let entries: Vec<_> = counts
@@ -197,7 +200,9 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
         for _ in 0..8 {
             let mut trial = counts.clone();
             trial.insert(
-                rng.choice(items(&types)).unwrap()["type"].as_str().unwrap(),
+                rng.choice(array_items(&types)).unwrap()["type"]
+                    .as_str()
+                    .unwrap(),
                 rng.u32(1..4),
             );
             host.configure(&(config.clone() + &definition_of(&trial)));

@@ -5,7 +5,10 @@ use std::sync::{LazyLock, Mutex};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Host, REFERENCE, Ran, codes, definition, retyped, run};
+use crate::harness::{
+    CommandOutput, REFERENCE_CONFIG, TestHost, definition, problem_codes,
+    reference_with_sliced_type, run,
+};
 use crate::python::{PythonProcess, nova_files_config};
 
 /// All tests share one cloud, in which each has a node of its own. The cloud ends with this
@@ -37,13 +40,13 @@ fn admin_variables() -> Vec<(&'static str, &'static str)> {
 /// A hypervisor in the cloud.
 struct ComputeNode {
     name: &'static str,
-    host: Host,
+    host: TestHost,
     nova: PythonProcess,
 }
 
 impl ComputeNode {
     fn new(name: &'static str, init: &str, config: &str) -> Self {
-        let host = Host::converged(&format!("--hostname {name} {init}"), config);
+        let host = TestHost::converged(&format!("--hostname {name} {init}"), config);
         let mut node = Self {
             name,
             host,
@@ -66,10 +69,10 @@ impl ComputeNode {
 
     fn apply(&self, config: &str) {
         self.host.configure(config);
-        self.host.ok("apply");
+        self.host.run_ok("apply");
     }
 
-    fn check_with(&self, variables: &[(&str, &str)], arguments: &str) -> Ran {
+    fn check_with(&self, variables: &[(&str, &str)], arguments: &str) -> CommandOutput {
         let output = run(self
             .host
             .nova_check_command(arguments)
@@ -90,7 +93,7 @@ impl ComputeNode {
             .exits(if expected.is_empty() { 0 } else { 4 })
             .json();
         assert_eq!(
-            (codes(&report), report["placement"].is_string()),
+            (problem_codes(&report), report["placement"].is_string()),
             (expected.to_vec(), true),
             "{report:#}"
         );
@@ -155,16 +158,16 @@ impl ComputeNode {
     fn schedule(&mut self) -> Value {
         self.host.write(
             "controller.conf",
-            self.host.ok("nova config --controller").stdout,
+            self.host.run_ok("nova config --controller").stdout,
         );
         let answer = self.ask(json!({
             "arguments": ["--config-file", self.host.path("controller.conf")],
-            "commands": self.host.ok("nova flavors").stdout,
-            "ansible": self.host.ok("nova flavors --format ansible").stdout,
+            "commands": self.host.run_ok("nova flavors").stdout,
+            "ansible": self.host.run_ok("nova flavors --format ansible").stdout,
         }));
         assert_eq!(
             answer["flavors"],
-            self.host.json("nova flavors", 0)["flavors"]
+            self.host.run_json("nova flavors", 0)["flavors"]
         );
         answer["candidates"]
             .to_string()
@@ -185,15 +188,15 @@ fn any_problem_has(problems: &Value, field: &str, text: &str) -> bool {
 #[test]
 fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
     let files = nova_files_config();
-    let mut node = ComputeNode::new("mdevs", "", &format!("{REFERENCE}{files}"));
+    let mut node = ComputeNode::new("mdevs", "", &format!("{REFERENCE_CONFIG}{files}"));
     node.assert_problems(&[]);
     node.check_with(&admin_variables(), "")
         .exits(0)
-        .prints("Placement (https://127.0.0.1:")
-        .prints("): agrees with the host\nPlacement");
+        .stdout_has("Placement (https://127.0.0.1:")
+        .stdout_has("): agrees with the host\nPlacement");
 
     // The vGPUs change their type, and nova-compute is not restarted.
-    let retyped = retyped("nvidia-696");
+    let retyped = reference_with_sliced_type("nvidia-696");
     node.apply(&format!("{retyped}{files}"));
     node.assert_problems(&[
         "placement-class",
@@ -260,17 +263,17 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
     // A guest's mdev is lost.
     node.allocate("_pci_0000_17_00_4", "CUSTOM_NVIDIA_700");
     node.host
-        .ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
+        .run_ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
     node.assert_problems(&["vgpus-absent", "nova-inactive-mdev", "placement-unbacked"]);
-    node.host.ok("apply");
+    node.host.run_ok("apply");
     node.assert_problems(&[]);
 
     let misnamed = node
         .check_with(&admin_variables(), "--node mdevs.example.org")
         .exits(4);
     misnamed
-        .prints("Placement has no provider mdevs.example.org")
-        .prints("did you mean mdevs?");
+        .stdout_has("Placement has no provider mdevs.example.org")
+        .stdout_has("did you mean mdevs?");
 }
 
 #[test]
@@ -319,7 +322,7 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
     let mut node = ComputeNode::new(
         "flavors",
         "",
-        &format!("{REFERENCE}{}{tables}", nova_files_config()),
+        &format!("{REFERENCE_CONFIG}{}{tables}", nova_files_config()),
     );
     let mig_20gb_providers = ["pci_0000_17_00_4", "pci_0000_17_00_5", "pci_0000_17_00_6"];
     assert_eq!(
@@ -348,7 +351,11 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
 
 #[test]
 fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
-    let node = ComputeNode::new("login", "", &format!("{REFERENCE}{}", nova_files_config()));
+    let node = ComputeNode::new(
+        "login",
+        "",
+        &format!("{REFERENCE_CONFIG}{}", nova_files_config()),
+    );
     let url = cloud_setting("keystone");
     let ca = cloud_setting("ca");
     node.host.write(
@@ -381,7 +388,7 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
     let passes = |variables: &[(&str, &str)], arguments| {
         node.check_with(variables, arguments)
             .exits(0)
-            .prints("Placement (https")
+            .stdout_has("Placement (https")
     };
     passes(&[], "--os-cloud ops");
     passes(&[("OS_CLOUD", "robot"), ("OS_USERNAME", "somebody")], "");
@@ -436,7 +443,7 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
         let output = node
             .check_with(&[admin_variables(), vec![change]].concat(), "")
             .exits(status)
-            .says(text);
-        output.prints("Placement: could not be checked");
+            .stderr_has(text);
+        output.stdout_has("Placement: could not be checked");
     }
 }

@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Host, checkout};
+use crate::harness::{BINARY, TestHost, repository_root};
 
 pub const NOVA_CONF: &str = "etc/nova/nova.conf";
 pub const PROVIDER_YAML: &str = "etc/nova/provider_config/vgpuctl.yaml";
@@ -35,7 +35,7 @@ impl PythonProcess {
             .env("PATH", "/usr/bin:/bin")
             .env("PYTHONDONTWRITEBYTECODE", "1");
         command
-            .arg(checkout().join("tests/nova").join(script))
+            .arg(repository_root().join("tests/nova").join(script))
             .args(arguments);
         let mut child = command
             .stdin(Stdio::piped())
@@ -60,7 +60,7 @@ impl PythonProcess {
 
     /// Asks Nova a question, which is about nova-compute on this host unless `overrides` says
     /// otherwise. The answer has `error` if Nova raised an exception.
-    pub fn try_ask(&mut self, host: &Host, overrides: &Value) -> Value {
+    pub fn try_ask(&mut self, host: &TestHost, overrides: &Value) -> Value {
         let mut question = json!({
             "vgpuctl": [BINARY, "--sim", host.path("")],
             "node": "gpu01",
@@ -76,7 +76,7 @@ impl PythonProcess {
     }
 
     #[track_caller]
-    pub fn ask(&mut self, host: &Host, overrides: &Value) -> Value {
+    pub fn ask(&mut self, host: &TestHost, overrides: &Value) -> Value {
         let answer = self.try_ask(host, overrides);
         assert!(
             answer["error"].is_null(),

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Host, codes, definition};
+use crate::harness::{TestHost, definition, problem_codes};
 use crate::python::PythonProcess;
 
 const TYPES: &str = "[devices]\nenabled_mdev_types = nvidia-697,other\n[mdev_other]\ndevice_addresses = 0000:01:00.0\n";
@@ -14,7 +14,7 @@ const CLASS: &str = "[mdev_nvidia-697]\nmdev_class = CUSTOM_NVIDIA_697\n";
 /// into files at each form feed. The result is the code of the first difference from the inventory,
 /// or empty if there is none.
 #[track_caller]
-fn first_difference(nova: &mut PythonProcess, release: u32, host: &Host, text: &str) -> String {
+fn first_difference(nova: &mut PythonProcess, release: u32, host: &TestHost, text: &str) -> String {
     let dir = tempfile::tempdir().unwrap();
     for (number, part) in text.split('\x0c').enumerate() {
         std::fs::write(dir.path().join(format!("{number}.conf")), part).unwrap();
@@ -26,7 +26,7 @@ fn first_difference(nova: &mut PythonProcess, release: u32, host: &Host, text: &
         dir.path().display()
     ));
     let report = output.json();
-    let inventory = host.json("inventory", 0)["providers"].take();
+    let inventory = host.run_json("inventory", 0)["providers"].take();
     let totals = |providers: &serde_json::Value| -> Vec<String> {
         let mut lines = Vec::new();
         for (name, provider) in providers.as_object().into_iter().flatten() {
@@ -43,7 +43,7 @@ fn first_difference(nova: &mut PythonProcess, release: u32, host: &Host, text: &
         Some(if agrees { 0 } else { 4 }),
         "{text}\n{nova_answer:#}\n{output}"
     );
-    let code = match codes(&report).first() {
+    let code = match problem_codes(&report).first() {
         Some(code) if !agrees => (*code).to_owned(),
         _ => String::new(),
     };
@@ -60,7 +60,7 @@ fn first_difference(nova: &mut PythonProcess, release: u32, host: &Host, text: &
 
 #[test]
 fn mdev_sections_are_read_as_each_release_reads_them() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "--gpu a100-80gb@ca:00.0",
         &definition("ca:00.0", "vgpus = { A100D-40C = 2 }"),
     );
@@ -158,7 +158,7 @@ fn mdev_sections_are_read_as_each_release_reads_them() {
         );
     }
 
-    let host_with_one_vgpu = Host::converged(
+    let host_with_one_vgpu = TestHost::converged(
         "--gpu a100-80gb@ca:00.0",
         &definition("ca:00.0", "vgpus = { A100D-40C = 1 }"),
     );
@@ -170,7 +170,7 @@ fn mdev_sections_are_read_as_each_release_reads_them() {
 
 #[test]
 fn pci_sections_are_read_as_nova_reads_them() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "--interface vfio --gpu a100-80gb@ca:00.0",
         &definition("ca:00.0", "vgpus = { A100D-40C = 2 }"),
     );

@@ -66,17 +66,17 @@ fn the_constants_are_those_of_the_header() {
         (
             "NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT",
             MODES,
-            "(SchedulerPolicy::BestEffort, ",
+            "(VgpuSchedulerPolicy::BestEffort, ",
         ),
         (
             "NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE",
             MODES,
-            "(SchedulerPolicy::EqualShare, ",
+            "(VgpuSchedulerPolicy::EqualShare, ",
         ),
         (
             "NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE",
             MODES,
-            "(SchedulerPolicy::FixedShare, ",
+            "(VgpuSchedulerPolicy::FixedShare, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_UNINITIALIZED",

@@ -14,7 +14,7 @@ use vgpuctl_host::{Host, files};
 
 use crate::database::{self, Database, salvage};
 use crate::pool::backup::PoolBackup;
-use crate::reconcile::{self, GpuReport, RunRequest, pool_layouts};
+use crate::reconcile::{self, GpuReconcileReport, ReconcileRequest, pool_layouts};
 
 /// The backup has the version of its tables in `user_version`, and this table besides.
 const FILES_TABLE: &str = "CREATE TABLE files (name TEXT PRIMARY KEY, text TEXT NOT NULL)";
@@ -94,7 +94,7 @@ fn read_files(connection: &Connection) -> rusqlite::Result<Vec<(String, String)>
 /// remove the newer devices.
 fn keep_live_devices(
     host: &Host,
-    gpu_report: &GpuReport,
+    gpu_report: &GpuReconcileReport,
     texts: &mut Vec<(String, String)>,
 ) -> Result<(), Problem> {
     let address = gpu_report.pci_address;
@@ -168,7 +168,7 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
 
     // The pools' state is judged by the layouts that the host has, so it comes before the files.
     let mut lines = vec![pools.restore(host)?];
-    let report = reconcile::run(host, config, &RunRequest::default(), &|_| {});
+    let report = reconcile::run(host, config, &ReconcileRequest::default(), &|_| {});
     for gpu_report in report
         .gpus
         .iter()

@@ -14,7 +14,7 @@ use vgpuctl_core::model::{Problem, ProblemCode, ProgressEvent};
 use vgpuctl_core::paths::{self, HostRoot};
 
 use crate::error::ErrorResponse;
-use crate::plan::{ApplyRequest, HostPlan, RunOutputLine};
+use crate::plan::{ApplyReplyLine, ApplyRequest, HostPlan};
 
 pub use reqwest::Method;
 
@@ -97,8 +97,8 @@ fn request_run(
     let answer = call.send_with_retries(|response| {
         for line in BufReader::new(response).lines() {
             match serde_json::from_str(&line?)? {
-                RunOutputLine::Event(event) => progress(event),
-                RunOutputLine::Report(report) => return Ok(report),
+                ApplyReplyLine::Event(event) => progress(event),
+                ApplyReplyLine::Report(report) => return Ok(report),
             }
         }
         Err(io::Error::other("it stopped first"))
@@ -129,7 +129,7 @@ fn connect_failure(error: &reqwest::Error) -> Option<ErrorKind> {
 }
 
 /// An attempt that has brought no answer.
-enum CallFailure {
+enum DaemonCallFailure {
     NotSent(io::Error),
     Unanswered(io::Error),
     TimedOut(io::Error),
@@ -149,9 +149,9 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
     fn attempt<T>(
         &self,
         read: &impl Fn(Response) -> io::Result<T>,
-    ) -> Result<Result<T, Vec<Problem>>, CallFailure> {
-        let (_dir, path) = socket_path(self.root).map_err(CallFailure::NotSent)?;
-        path.metadata().map_err(CallFailure::NotSent)?;
+    ) -> Result<Result<T, Vec<Problem>>, DaemonCallFailure> {
+        let (_dir, path) = socket_path(self.root).map_err(DaemonCallFailure::NotSent)?;
+        path.metadata().map_err(DaemonCallFailure::NotSent)?;
         // The client has no time-out, since each step has its deadline and their number has no limit. It loads no
         // certificate authorities either.
         let client = reqwest::blocking::Client::builder()
@@ -161,7 +161,7 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
             .timeout(None);
         let client = client
             .build()
-            .map_err(|error| CallFailure::NotSent(io::Error::other(error)))?;
+            .map_err(|error| DaemonCallFailure::NotSent(io::Error::other(error)))?;
         let mut request = client
             .request(
                 self.method.clone(),
@@ -180,16 +180,16 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
         let response = request
             .send()
             .map_err(|error| match connect_failure(&error) {
-                Some(kind) => CallFailure::NotSent(kind.into()),
-                None if error.is_timeout() => CallFailure::TimedOut(io::Error::other(error)),
-                None => CallFailure::Unanswered(io::Error::other(error)),
+                Some(kind) => DaemonCallFailure::NotSent(kind.into()),
+                None if error.is_timeout() => DaemonCallFailure::TimedOut(io::Error::other(error)),
+                None => DaemonCallFailure::Unanswered(io::Error::other(error)),
             })?;
         let answer = if response.status().is_success() {
             read(response).map(Ok)
         } else {
             read_json(response).map(|refusal: ErrorResponse| Err(refusal.error.details))
         };
-        answer.map_err(CallFailure::Unanswered)
+        answer.map_err(DaemonCallFailure::Unanswered)
     }
 
     /// Tries again while the daemon is busy, and after a lost answer if that cannot make a change twice.
@@ -210,7 +210,7 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
                     }
                 }
                 Ok(answer) => return Some(answer),
-                Err(CallFailure::NotSent(error)) => match error.kind() {
+                Err(DaemonCallFailure::NotSent(error)) => match error.kind() {
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused if !may_have_arrived => {
                         return None;
                     }
@@ -226,10 +226,10 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
                     }
                     _ => return Some(Err(vec![self.no_result(&error)])),
                 },
-                Err(CallFailure::Unanswered(_)) if can_be_repeated && has_time => {
+                Err(DaemonCallFailure::Unanswered(_)) if can_be_repeated && has_time => {
                     may_have_arrived = self.idempotency_key.is_some()
                 }
-                Err(CallFailure::Unanswered(error) | CallFailure::TimedOut(error)) => {
+                Err(DaemonCallFailure::Unanswered(error) | DaemonCallFailure::TimedOut(error)) => {
                     return Some(Err(vec![self.no_result(&error)]));
                 }
             }

@@ -6,13 +6,13 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ErrorResponse {
-    pub error: ErrorBody,
+    pub error: ErrorDetails,
 }
 
 /// Why a request or a job has failed.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Error)]
-pub struct ErrorBody {
+pub struct ErrorDetails {
     /// These three are those of the first of `details`.
     #[schema(value_type = String)]
     pub code: ProblemCode,
@@ -21,7 +21,7 @@ pub struct ErrorBody {
     pub details: Vec<Problem>,
 }
 
-impl ErrorBody {
+impl ErrorDetails {
     /// Makes the body from a list of problems, or gives `None` if the list is empty.
     pub fn of(details: Vec<Problem>) -> Option<Self> {
         let Problem {

@@ -46,7 +46,7 @@ pub struct ApplyRequest {
 /// One line of the daemon's reply to a run. The reply is any number of events, and then the report.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RunOutputLine {
+pub enum ApplyReplyLine {
     Event(ProgressEvent),
     Report(HostPlan),
 }

@@ -11,7 +11,7 @@ use vgpuctl_core::model::{
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolList {
-    pub pools: Vec<PoolResource>,
+    pub pools: Vec<PoolSummary>,
     /// What an operator has to see to: stored state, and whatever is in error or overdue. They name no user.
     pub problems: Vec<Problem>,
 }
@@ -19,7 +19,7 @@ pub struct PoolList {
 /// Counts alone, of all users together.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Pool)]
-pub struct PoolResource {
+pub struct PoolSummary {
     pub name: ObjectName,
     pub gpus: Vec<PciAddress>,
     pub memory_mib: u64,

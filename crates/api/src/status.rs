@@ -5,10 +5,10 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 use vgpuctl_core::model::{
     DeviceUseState, GpuHealth, GpuState, Guest, MigInstance, ObjectName, PciAddress, Problem,
-    VgpuParams, VgpuScheduler, VgpuTypeId,
+    VgpuParams, VgpuSchedulerSettings, VgpuTypeId,
 };
 
-use crate::pool::PoolResource;
+use crate::pool::PoolSummary;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Status)]
@@ -16,7 +16,7 @@ pub struct HostStatus {
     pub paused: bool,
     pub gpus: Vec<GpuStatus>,
     /// As the daemon has them, and so empty without one.
-    pub pools: Vec<PoolResource>,
+    pub pools: Vec<PoolSummary>,
     /// Those that concern no one GPU.
     pub problems: Vec<Problem>,
 }
@@ -33,7 +33,7 @@ pub struct GpuStatus {
     pub vfs: usize,
     pub mig_mode: bool,
     pub mixed_size: bool,
-    pub scheduler: Option<VgpuScheduler>,
+    pub scheduler: Option<VgpuSchedulerSettings>,
     pub passthrough: Option<PassthroughUsers>,
     pub mig_instances: Vec<MigInstance>,
     pub vgpus: Vec<VgpuStatus>,

@@ -12,9 +12,9 @@ pub const STATE_DIR: &str = "/var/lib/vgpuctl";
 pub const RUN_DIR: &str = "/run/vgpuctl";
 
 // These are in `STATE_DIR`.
-pub const RECORDS: PerGpuFiles = PerGpuFiles("gpus/", ".json");
-pub const JOB_DEFINITIONS: PerGpuFiles = PerGpuFiles("definitions.v1/", ".toml");
-pub const POOL_LAYOUTS: PerGpuFiles = PerGpuFiles("pools/", ".json");
+pub const RECORDS: PerGpuPathPattern = PerGpuPathPattern("gpus/", ".json");
+pub const JOB_DEFINITIONS: PerGpuPathPattern = PerGpuPathPattern("definitions.v1/", ".toml");
+pub const POOL_LAYOUTS: PerGpuPathPattern = PerGpuPathPattern("pools/", ".json");
 pub const HOST_SETTINGS: &str = "host.json";
 pub const CLAIMS: &str = "claims.json";
 pub const CORDONS: &str = "cordons.json";
@@ -29,12 +29,13 @@ pub const COPIES: &str = "copies.v1";
 
 // These are in `RUN_DIR`.
 pub const RUN_DIR_COPIES: &str = "run-copies.v1";
-pub const HEALTH: PerGpuFiles = PerGpuFiles("health.v1/", ".json");
-pub const FAILURES: PerGpuFiles = PerGpuFiles("failures.v1/", ".json");
-pub const INTERFACE_CHANGES: PerGpuFiles = PerGpuFiles("interface-changes.v1/", ".json");
-pub const INTERFACES: PerGpuFiles = PerGpuFiles("interfaces.v1/", ".json");
-pub const STARTED_MPS: PerGpuFiles = PerGpuFiles("mps.v1/", "");
-pub const WORKER_MARKERS: PerGpuFiles = PerGpuFiles("working/", "");
+pub const HEALTH: PerGpuPathPattern = PerGpuPathPattern("health.v1/", ".json");
+pub const FAILURES: PerGpuPathPattern = PerGpuPathPattern("failures.v1/", ".json");
+pub const INTERFACE_CHANGES: PerGpuPathPattern =
+    PerGpuPathPattern("interface-changes.v1/", ".json");
+pub const INTERFACES: PerGpuPathPattern = PerGpuPathPattern("interfaces.v1/", ".json");
+pub const STARTED_MPS: PerGpuPathPattern = PerGpuPathPattern("mps.v1/", "");
+pub const WORKER_MARKERS: PerGpuPathPattern = PerGpuPathPattern("working/", "");
 pub const APPLIED_CONFIG: &str = "asked.v1.json";
 pub const LAST_BUSY: &str = "last-busy.v2.json";
 pub const LAST_BUSY_VERSION_1: &str = "last-busy.v1.json";
@@ -58,9 +59,9 @@ pub const MPS_DIR: &str = "/run/vgpuctl-mps";
 
 /// A directory with one file for each GPU, and the ending of those files' names.
 #[derive(Clone, Copy)]
-pub struct PerGpuFiles(&'static str, &'static str);
+pub struct PerGpuPathPattern(&'static str, &'static str);
 
-impl PerGpuFiles {
+impl PerGpuPathPattern {
     /// Gives the directory's name, which ends in a slash.
     pub const fn dir(self) -> &'static str {
         self.0

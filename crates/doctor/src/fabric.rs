@@ -3,13 +3,13 @@
 use vgpuctl_core::model::comma_separated;
 use vgpuctl_host::fabric::{self, CONFIG_PATH, VGPU_MODE};
 
-use crate::{CheckContext, CheckResult, CheckStatus};
+use crate::{DoctorCheckContext, DoctorCheckResult, DoctorCheckStatus};
 
-pub fn manager(context: &CheckContext<'_>) -> CheckResult {
+pub fn manager(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let host = context.host;
     let is_running = fabric::is_running(host);
     if context.nvidia_gpus().next().is_none() || !is_running && !fabric::has_switches(host) {
-        return CheckResult::skipped("no NVSwitch is to be seen");
+        return DoctorCheckResult::skipped("no NVSwitch is to be seen");
     }
     let mode = fabric::mode(host);
     if context.sriov_gpus().next().is_some() && mode != VGPU_MODE {
@@ -17,14 +17,14 @@ pub fn manager(context: &CheckContext<'_>) -> CheckResult {
         let next_step = format!(
             "set that in {CONFIG_PATH} and reboot, so that the VFs are enabled before it starts"
         );
-        return CheckResult::new(CheckStatus::Failed, vec![evidence], &next_step);
+        return DoctorCheckResult::new(DoctorCheckStatus::Failed, vec![evidence], &next_step);
     }
     if !is_running {
         let evidence =
             "Fabric Manager is not running, so CUDA fails with error 802 outside MIG".to_owned();
         let next_step =
             "run `systemctl enable --now nvidia-fabricmanager`; its journal says why it stops";
-        return CheckResult::new(CheckStatus::Failed, vec![evidence], next_step);
+        return DoctorCheckResult::new(DoctorCheckStatus::Failed, vec![evidence], next_step);
     }
     // A GPU in MIG mode has no NVLink, and its guests need no partition.
     let time_sliced = comma_separated(
@@ -34,7 +34,7 @@ pub fn manager(context: &CheckContext<'_>) -> CheckResult {
             .map(|gpu| gpu.address),
     );
     if time_sliced.is_empty() {
-        return CheckResult::ok(format!(
+        return DoctorCheckResult::ok(format!(
             "Fabric Manager is running, with FABRIC_MODE={mode}"
         ));
     }
@@ -42,5 +42,5 @@ pub fn manager(context: &CheckContext<'_>) -> CheckResult {
         "a guest on {time_sliced} runs CUDA only in an active fabric partition, and vgpuctl activates none"
     );
     let next_step = "have whatever starts the guest call fmActivateFabricPartitionWithVFs with its VFs, or use MIG-backed vGPUs";
-    CheckResult::new(CheckStatus::Warning, vec![evidence], next_step)
+    DoctorCheckResult::new(DoctorCheckStatus::Warning, vec![evidence], next_step)
 }

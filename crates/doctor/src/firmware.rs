@@ -1,15 +1,15 @@
 //! Checks the settings that have to be turned on before Linux starts.
 
-use vgpuctl_core::model::{Gpu, NO_SRIOV_REMEDY, comma_separated};
+use vgpuctl_core::model::{NO_SRIOV_REMEDY, ObservedGpu, comma_separated};
 
 use crate::driver::has_compute_driver;
-use crate::{CheckContext, CheckResult, CheckStatus};
+use crate::{DoctorCheckContext, DoctorCheckResult, DoctorCheckStatus};
 
 /// The lines of a function's `resource` file that are its VFs' BARs.
 const VF_BARS: std::ops::Range<usize> = 7..13;
 
-pub fn iommu(context: &CheckContext<'_>) -> CheckResult {
-    let gpus: Vec<&Gpu> = context.gpus().map(|(_, gpu)| gpu).collect();
+pub fn iommu(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
+    let gpus: Vec<&ObservedGpu> = context.gpus().map(|(_, gpu)| gpu).collect();
     let lacking = comma_separated(
         gpus.iter()
             .filter(|gpu| gpu.nodes.group.is_none())
@@ -17,9 +17,9 @@ pub fn iommu(context: &CheckContext<'_>) -> CheckResult {
     );
     if lacking.is_empty() {
         return if gpus.is_empty() {
-            CheckResult::skipped("there is no GPU")
+            DoctorCheckResult::skipped("there is no GPU")
         } else {
-            CheckResult::ok("every GPU is in an IOMMU group")
+            DoctorCheckResult::ok("every GPU is in an IOMMU group")
         };
     }
     let command_line = context
@@ -38,17 +38,17 @@ pub fn iommu(context: &CheckContext<'_>) -> CheckResult {
     ];
     // Bare MIG works without an IOMMU.
     let result = if gpus.into_iter().all(has_compute_driver) {
-        CheckStatus::Warning
+        DoctorCheckStatus::Warning
     } else {
-        CheckStatus::Failed
+        DoctorCheckStatus::Failed
     };
     let next_step = "turn on VT-d or AMD-Vi in the firmware, on Intel add intel_iommu=on to the kernel's command line, and reboot";
-    CheckResult::new(result, evidence, next_step)
+    DoctorCheckResult::new(result, evidence, next_step)
 }
 
-pub fn sriov(context: &CheckContext<'_>) -> CheckResult {
+pub fn sriov(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     // A card from before SR-IOV offers its types itself.
-    let has_no_parent = |gpu: &&Gpu| {
+    let has_no_parent = |gpu: &&ObservedGpu| {
         let has_types = gpu
             .catalogue
             .as_ref()
@@ -58,10 +58,12 @@ pub fn sriov(context: &CheckContext<'_>) -> CheckResult {
     let evidence = context.nvidia_gpus().filter(has_no_parent);
     let evidence =
         evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
-    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, evidence, NO_SRIOV_REMEDY) {
+    if let Some(finding) =
+        DoctorCheckResult::if_any(DoctorCheckStatus::Failed, evidence, NO_SRIOV_REMEDY)
+    {
         return finding;
     }
-    let fault = |gpu: &Gpu| {
+    let fault = |gpu: &ObservedGpu| {
         let resources = context
             .host
             .kernel
@@ -84,13 +86,13 @@ pub fn sriov(context: &CheckContext<'_>) -> CheckResult {
     };
     let next_step = "turn on SR-IOV, ARI and above-4G decoding in the firmware, or add pci=realloc to the kernel's command line";
     let faults = context.sriov_gpus().filter_map(fault);
-    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, faults, next_step) {
+    if let Some(finding) = DoctorCheckResult::if_any(DoctorCheckStatus::Failed, faults, next_step) {
         return finding;
     }
-    let describe = |gpu: &Gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs);
+    let describe = |gpu: &ObservedGpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs);
     let gpus = comma_separated(context.sriov_gpus().map(describe));
     if gpus.is_empty() {
-        return CheckResult::skipped("the driver names no GPU that needs VFs");
+        return DoctorCheckResult::skipped("the driver names no GPU that needs VFs");
     }
-    CheckResult::ok(format!("there is room for the VFs of {gpus}"))
+    DoctorCheckResult::ok(format!("there is room for the VFs of {gpus}"))
 }

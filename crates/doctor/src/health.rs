@@ -2,10 +2,10 @@
 
 use vgpuctl_core::model::{GpuState, Problem, ProblemCode};
 
-use crate::{CheckContext, CheckResult, CheckStatus};
+use crate::{DoctorCheckContext, DoctorCheckResult, DoctorCheckStatus};
 
 /// A GPU that only hangs is left to the check `hung-gpu`.
-pub fn health(context: &CheckContext<'_>) -> CheckResult {
+pub fn health(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let absent = context
         .report
         .gpus
@@ -22,29 +22,29 @@ pub fn health(context: &CheckContext<'_>) -> CheckResult {
         .problems(&[ProblemCode::GpuDegraded, ProblemCode::XidsUnread])
         .collect();
     from_problems(&failures, &warnings)
-        .unwrap_or_else(|| CheckResult::ok("no GPU is missing, or has a fault"))
+        .unwrap_or_else(|| DoctorCheckResult::ok("no GPU is missing, or has a fault"))
 }
 
 /// Lists all the problems as evidence, with the result and the remedy of the worst.
-fn from_problems(failures: &[&Problem], warnings: &[&Problem]) -> Option<CheckResult> {
+fn from_problems(failures: &[&Problem], warnings: &[&Problem]) -> Option<DoctorCheckResult> {
     let evidence = failures
         .iter()
         .chain(warnings)
         .map(|problem| problem.message.clone())
         .collect();
     match (failures.first(), warnings.first()) {
-        (Some(first), _) => Some(CheckResult::new(
-            CheckStatus::Failed,
+        (Some(first), _) => Some(DoctorCheckResult::new(
+            DoctorCheckStatus::Failed,
             evidence,
             &first.remedy,
         )),
-        (None, first) => {
-            first.map(|first| CheckResult::new(CheckStatus::Warning, evidence, &first.remedy))
-        }
+        (None, first) => first.map(|first| {
+            DoctorCheckResult::new(DoctorCheckStatus::Warning, evidence, &first.remedy)
+        }),
     }
 }
 
-pub fn stored_state(context: &CheckContext<'_>) -> CheckResult {
+pub fn stored_state(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let failures: Vec<&Problem> = context
         .problems(&[
             ProblemCode::StateDamaged,
@@ -53,17 +53,17 @@ pub fn stored_state(context: &CheckContext<'_>) -> CheckResult {
         ])
         .collect();
     from_problems(&failures, &[])
-        .unwrap_or_else(|| CheckResult::ok("no file that could be read is damaged"))
+        .unwrap_or_else(|| DoctorCheckResult::ok("no file that could be read is damaged"))
 }
 
-pub fn pools(context: &CheckContext<'_>) -> CheckResult {
+pub fn pools(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     if context.config.pools.is_empty() {
-        return CheckResult::skipped("there is none");
+        return DoctorCheckResult::skipped("there is none");
     }
     let (failures, warnings): (Vec<&Problem>, Vec<&Problem>) = context
         .pool_problems
         .iter()
         .partition(|problem| problem.is_error());
     from_problems(&failures, &warnings)
-        .unwrap_or_else(|| CheckResult::ok("no partition or share is in error"))
+        .unwrap_or_else(|| DoctorCheckResult::ok("no partition or share is in error"))
 }

@@ -11,17 +11,17 @@ mod health;
 mod other_programs;
 
 use serde::Serialize;
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Gpu, Problem, ProblemCode};
+use vgpuctl_core::model::{ObservedGpu, Problem, ProblemCode};
 use vgpuctl_host::Host;
 use vgpuctl_host::accounts::unknown_accounts;
 
-type CheckFn = fn(&CheckContext<'_>) -> CheckResult;
+type DoctorCheckFn = fn(&DoctorCheckContext<'_>) -> DoctorCheckResult;
 
 /// The checks from the firmware upwards, which is the order to repair things in. The names are for
 /// programs to match on.
-const CHECKS: [(&str, CheckFn); 20] = [
+const CHECKS: [(&str, DoctorCheckFn); 20] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -46,7 +46,7 @@ const CHECKS: [(&str, CheckFn); 20] = [
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum CheckStatus {
+pub enum DoctorCheckStatus {
     Ok,
     Warning,
     Failed,
@@ -56,18 +56,18 @@ pub enum CheckStatus {
 
 /// The result of one check.
 #[derive(Serialize)]
-pub struct CheckResult {
+pub struct DoctorCheckResult {
     pub name: &'static str,
-    pub result: CheckStatus,
+    pub result: DoctorCheckStatus,
     pub evidence: Vec<String>,
     pub next_step: Option<String>,
 }
 
-impl CheckResult {
+impl DoctorCheckResult {
     fn ok(evidence: impl Into<String>) -> Self {
         Self {
             name: "",
-            result: CheckStatus::Ok,
+            result: DoctorCheckStatus::Ok,
             evidence: vec![evidence.into()],
             next_step: None,
         }
@@ -75,14 +75,14 @@ impl CheckResult {
 
     fn skipped(why: &str) -> Self {
         Self {
-            result: CheckStatus::Skipped,
+            result: DoctorCheckStatus::Skipped,
             ..Self::ok(why)
         }
     }
 
     /// Returns a result with this evidence, or `None` if there is no evidence.
     fn if_any(
-        result: CheckStatus,
+        result: DoctorCheckStatus,
         evidence: impl IntoIterator<Item = String>,
         next_step: &str,
     ) -> Option<Self> {
@@ -90,7 +90,7 @@ impl CheckResult {
         (!evidence.is_empty()).then(|| Self::new(result, evidence, next_step))
     }
 
-    fn new(result: CheckStatus, evidence: Vec<String>, next_step: &str) -> Self {
+    fn new(result: DoctorCheckStatus, evidence: Vec<String>, next_step: &str) -> Self {
         Self {
             name: "",
             result,
@@ -101,16 +101,16 @@ impl CheckResult {
 }
 
 /// Everything that a check may read.
-struct CheckContext<'a> {
+struct DoctorCheckContext<'a> {
     host: &'a Host,
     config: &'a Config,
-    report: &'a RunReport,
+    report: &'a ReconcileReport,
     /// The problems that the daemon reports of its pools.
     pool_problems: &'a [Problem],
 }
 
-impl CheckContext<'_> {
-    fn gpus(&self) -> impl Iterator<Item = (&GpuReport, &Gpu)> {
+impl DoctorCheckContext<'_> {
+    fn gpus(&self) -> impl Iterator<Item = (&GpuReconcileReport, &ObservedGpu)> {
         self.report
             .gpus
             .iter()
@@ -119,20 +119,20 @@ impl CheckContext<'_> {
 
     /// Returns NVIDIA's GPUs, less those that are passed through and so need no driver of the
     /// host's.
-    fn nvidia_gpus(&self) -> impl Iterator<Item = &Gpu> {
+    fn nvidia_gpus(&self) -> impl Iterator<Item = &ObservedGpu> {
         self.gpus()
             .map(|(_, gpu)| gpu)
             .filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
     }
 
-    fn is_pooled(&self, gpu: &Gpu) -> bool {
+    fn is_pooled(&self, gpu: &ObservedGpu) -> bool {
         self.gpus().any(|(gpu_report, _)| {
             gpu_report.pci_address == gpu.address && gpu_report.pool.is_some()
         })
     }
 
     /// Returns the NVIDIA GPUs whose vGPUs sit on VFs.
-    fn sriov_gpus(&self) -> impl Iterator<Item = &Gpu> {
+    fn sriov_gpus(&self) -> impl Iterator<Item = &ObservedGpu> {
         self.nvidia_gpus().filter(|gpu| {
             gpu.catalogue
                 .as_ref()
@@ -149,36 +149,37 @@ impl CheckContext<'_> {
 
 /// Checks the config. What needs the driver to be judged is left to `validate`, so that a driver's
 /// fault trips no second check.
-fn config(context: &CheckContext<'_>) -> CheckResult {
+fn config(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let next_step = "`vgpuctl validate` shows each mistake with its remedy";
     let mistakes = context
         .config
         .all_problems()
         .take(10)
         .map(Problem::message_with_location);
-    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, mistakes, next_step) {
+    if let Some(finding) = DoctorCheckResult::if_any(DoctorCheckStatus::Failed, mistakes, next_step)
+    {
         return finding;
     }
     if context.config.is_absent() {
-        return CheckResult::skipped("there is none");
+        return DoctorCheckResult::skipped("there is none");
     }
     let unknown = unknown_accounts(context.config);
-    CheckResult::if_any(
-        CheckStatus::Warning,
+    DoctorCheckResult::if_any(
+        DoctorCheckStatus::Warning,
         unknown.iter().take(10).map(Problem::message_with_location),
         next_step,
     )
-    .unwrap_or_else(|| CheckResult::ok("it can be read"))
+    .unwrap_or_else(|| DoctorCheckResult::ok("it can be read"))
 }
 
 /// Runs every check. `report` is an observation of every GPU.
 pub fn run_checks(
     host: &Host,
     config: &Config,
-    report: &RunReport,
+    report: &ReconcileReport,
     pool_problems: &[Problem],
-) -> Vec<CheckResult> {
-    let context = CheckContext {
+) -> Vec<DoctorCheckResult> {
+    let context = DoctorCheckContext {
         host,
         config,
         report,
@@ -186,7 +187,7 @@ pub fn run_checks(
     };
     CHECKS
         .iter()
-        .map(|(name, check)| CheckResult {
+        .map(|(name, check)| DoctorCheckResult {
             name,
             ..check(&context)
         })

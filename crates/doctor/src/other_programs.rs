@@ -1,16 +1,16 @@
 //! Checks the other programs on the host.
 
-use vgpuctl_agent::reconcile::GpuReport;
+use vgpuctl_agent::reconcile::GpuReconcileReport;
 use vgpuctl_core::model::{
-    GpuState, Problem, ProblemCode, UnknownClaims, VgpuInterface, comma_separated,
+    GpuState, Problem, ProblemCode, UnknownClaimsReason, VgpuInterface, comma_separated,
 };
 use vgpuctl_host::{clients, definitions, find_process, libvirt, may_stop, owners, unit_of};
 
-use crate::{CheckContext, CheckResult, CheckStatus};
+use crate::{DoctorCheckContext, DoctorCheckResult, DoctorCheckStatus};
 
-pub fn sriov_blockers(context: &CheckContext<'_>) -> CheckResult {
+pub fn sriov_blockers(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     if context.sriov_gpus().next().is_none() {
-        return CheckResult::skipped("no GPU needs sriov-manage");
+        return DoctorCheckResult::skipped("no GPU needs sriov-manage");
     }
     let host = context.host;
     let mut clients = clients::stoppable(host, None);
@@ -20,16 +20,18 @@ pub fn sriov_blockers(context: &CheckContext<'_>) -> CheckResult {
         None => format!("{process} has a GPU open"),
     });
     let next_step = "VFs and MIG mode cannot change meanwhile; stop it, or list its unit under `stop_units` in `[host]`";
-    CheckResult::if_any(CheckStatus::Warning, evidence, next_step).unwrap_or_else(|| {
-        if context.report.observed.usage.scan_incomplete {
-            CheckResult::skipped("only root can see every process")
-        } else {
-            CheckResult::ok("nothing that vgpuctl may not stop has a GPU open")
-        }
-    })
+    DoctorCheckResult::if_any(DoctorCheckStatus::Warning, evidence, next_step).unwrap_or_else(
+        || {
+            if context.report.observed.usage.scan_incomplete {
+                DoctorCheckResult::skipped("only root can see every process")
+            } else {
+                DoctorCheckResult::ok("nothing that vgpuctl may not stop has a GPU open")
+            }
+        },
+    )
 }
 
-pub fn rival_units(context: &CheckContext<'_>) -> CheckResult {
+pub fn rival_units(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let root = &context.host.root;
     let units = comma_separated(owners::unit_names(&owners::known_unit_links(root)));
     let is_ours = |parent| {
@@ -52,22 +54,22 @@ pub fn rival_units(context: &CheckContext<'_>) -> CheckResult {
     for path in owners::suspected_setup_files(root) {
         evidence.push(format!("{} seems to set GPUs up", path.display()));
     }
-    let is_managed = |gpu_report: &GpuReport| gpu_report.state != GpuState::Unmanaged;
+    let is_managed = |gpu_report: &GpuReconcileReport| gpu_report.state != GpuState::Unmanaged;
     let races = !units.is_empty() && context.report.gpus.iter().any(is_managed);
     let next_step = "`vgpuctl adopt` disables the units that it knows and `auto` definitions; take the rest out by hand";
-    CheckResult::if_any(
+    DoctorCheckResult::if_any(
         if races {
-            CheckStatus::Failed
+            DoctorCheckStatus::Failed
         } else {
-            CheckStatus::Warning
+            DoctorCheckStatus::Warning
         },
         evidence,
         next_step,
     )
-    .unwrap_or_else(|| CheckResult::ok("nothing else sets GPUs up at boot"))
+    .unwrap_or_else(|| DoctorCheckResult::ok("nothing else sets GPUs up at boot"))
 }
 
-pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
+pub fn libvirt(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let host = context.host;
     let daemons = ["virtnodedevd", "libvirtd"];
     // The files are read through the process's own root, since it may be in a container.
@@ -84,7 +86,7 @@ pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
             .gpus()
             .all(|(_, gpu)| gpu.interface == VgpuInterface::Vfio)
     {
-        return CheckResult::skipped("there is no libvirt to be seen, or no GPU with mdevs");
+        return DoctorCheckResult::skipped("there is no libvirt to be seen, or no GPU with mdevs");
     }
     let libvirt_sees = |path: &str| match &libvirt_root {
         Some(root) => host.kernel.exists(&format!("{root}{path}")),
@@ -95,8 +97,8 @@ pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
         .find(|path| libvirt_sees(path))
     else {
         let next_step = "install mdevctl where libvirt runs: without it libvirt can use an mdev, but neither define nor create one";
-        return CheckResult::new(
-            CheckStatus::Warning,
+        return DoctorCheckResult::new(
+            DoctorCheckStatus::Warning,
             vec!["libvirt has no mdevctl".into()],
             next_step,
         );
@@ -107,7 +109,7 @@ pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
             !definition.aside && !libvirt_sees(&format!("/etc/mdevctl.d/{}", definition.parent))
         });
     if hides_definitions {
-        return CheckResult::ok(format!(
+        return DoctorCheckResult::ok(format!(
             "libvirt has {program} and an /etc/mdevctl.d of its own, so it sees only the mdevs that exist"
         ));
     }
@@ -116,46 +118,50 @@ pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
         .into_iter()
         .filter(|problem| !problem.message.contains("Permission denied"))
         .map(|problem| problem.message);
-    CheckResult::if_any(
-        CheckStatus::Failed,
+    DoctorCheckResult::if_any(
+        DoctorCheckStatus::Failed,
         corrupt,
         "mend or delete it: one such file hides every definition from libvirt",
     )
-    .unwrap_or_else(|| CheckResult::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
+    .unwrap_or_else(|| {
+        DoctorCheckResult::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d"))
+    })
 }
 
-pub fn versions(context: &CheckContext<'_>) -> CheckResult {
+pub fn versions(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     if context
         .sriov_gpus()
         .all(|gpu| gpu.interface != VgpuInterface::Vfio)
     {
-        return CheckResult::skipped("no GPU has vendor VFIO");
+        return DoctorCheckResult::skipped("no GPU has vendor VFIO");
     }
     let is_live_migratable =
         vgpuctl_nova::is_live_migratable(context.host, context.config.settings.nova.as_ref());
     let versions = libvirt::versions(context.host);
     let next_step =
         "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
-    if let Some(finding) = CheckResult::if_any(
-        CheckStatus::Failed,
+    if let Some(finding) = DoctorCheckResult::if_any(
+        DoctorCheckStatus::Failed,
         versions.shortfalls(is_live_migratable),
         next_step,
     ) {
         return finding;
     }
     match (versions.libvirt, versions.qemu) {
-        (None, _) => CheckResult::skipped("there is no libvirt to be seen"),
-        (Some(_), None) if is_live_migratable => {
-            CheckResult::skipped("QEMU's version is known only to root, and once libvirt has run")
+        (None, _) => DoctorCheckResult::skipped("there is no libvirt to be seen"),
+        (Some(_), None) if is_live_migratable => DoctorCheckResult::skipped(
+            "QEMU's version is known only to root, and once libvirt has run",
+        ),
+        (Some(libvirt), None) => {
+            DoctorCheckResult::ok(format!("libvirt {libvirt} is recent enough"))
         }
-        (Some(libvirt), None) => CheckResult::ok(format!("libvirt {libvirt} is recent enough")),
-        (Some(libvirt), Some(qemu)) => CheckResult::ok(format!(
+        (Some(libvirt), Some(qemu)) => DoctorCheckResult::ok(format!(
             "libvirt {libvirt} and QEMU {qemu} are recent enough"
         )),
     }
 }
 
-pub fn guests(context: &CheckContext<'_>) -> CheckResult {
+pub fn guests(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     let is_of_guest = |problem: &&Problem| {
         problem
             .about
@@ -171,20 +177,20 @@ pub fn guests(context: &CheckContext<'_>) -> CheckResult {
         .collect();
     let usage = &context.report.observed.usage;
     match (lacking.first(), usage.claims.unknown.first()) {
-        (Some(first), _) => CheckResult::new(
-            CheckStatus::Failed,
+        (Some(first), _) => DoctorCheckResult::new(
+            DoctorCheckStatus::Failed,
             lacking
                 .iter()
                 .map(|problem| problem.message.clone())
                 .collect(),
             &first.remedy,
         ),
-        (None, Some(missing @ UnknownClaims::Missing { .. })) => CheckResult::new(
-            CheckStatus::Warning,
+        (None, Some(missing @ UnknownClaimsReason::Missing { .. })) => DoctorCheckResult::new(
+            DoctorCheckStatus::Warning,
             vec![missing.to_string()],
             &missing.remedy(),
         ),
-        (None, Some(unreadable)) => CheckResult::skipped(&unreadable.to_string()),
-        (None, None) => CheckResult::ok("every vGPU that a domain names exists"),
+        (None, Some(unreadable)) => DoctorCheckResult::skipped(&unreadable.to_string()),
+        (None, None) => DoctorCheckResult::ok("every vGPU that a domain names exists"),
     }
 }

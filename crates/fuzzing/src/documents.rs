@@ -3,21 +3,21 @@
 use std::sync::LazyLock;
 
 use clap::Parser;
-use vgpuctl::cli::rehearsal::Verb;
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl::cli::rehearsal::ReadOnlyVerb;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
-use vgpuctl_core::model::{Gpu, Problem};
+use vgpuctl_core::model::{ObservedGpu, Problem};
 use vgpuctl_core::plan::certain_conflicts;
 use vgpuctl_host::definitions;
 use vgpuctl_import::{
-    ConfigDraft, NvidiaTool, from_ansible, from_host, from_nvidia_tool, import_yaml,
+    ConfigDraft, NvidiaImportFormat, from_ansible, from_host, from_nvidia_tool, import_yaml,
 };
 use vgpuctl_mdevctl::MdevctlArgs;
-use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
-use vgpuctl_sim::{DriverBranch, DriverInterface, SimState};
+use vgpuctl_nova::{NovaConfSources, NovaLayoutChoice, NovaProviderVgpus};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface, SimState};
 
 use crate::fuzz_host::{
-    CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, has_no_errors, show_problems,
+    CONFIG_PATH, FuzzHost, FuzzHostPreset, ScratchDir, has_no_errors, show_problems,
 };
 use crate::{choose_by_word, contains_word, must};
 
@@ -33,9 +33,9 @@ pub fn config(input: &[u8]) -> bool {
     if config.all_problems().next().is_some() {
         // The host would only be kept as it is, which one input in sixteen is enough to show.
         if input.len().is_multiple_of(16) && !config.definitions.is_empty() {
-            let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+            let fuzz_host = FuzzHost::from_preset(FuzzHostPreset::NoVfs);
             fuzz_host.write_file(CONFIG_PATH, input);
-            fuzz_host.run_read_only(Verb::ValidateOffline);
+            fuzz_host.run_read_only(ReadOnlyVerb::ValidateOffline);
             fuzz_host.apply();
         }
         return false;
@@ -46,24 +46,24 @@ pub fn config(input: &[u8]) -> bool {
     let preset = choose_by_word(
         input,
         [
-            ("65:00", HostPreset::Reference),
-            ("A100", HostPreset::Mig),
-            ("17:00", HostPreset::Vfio),
+            ("65:00", FuzzHostPreset::Reference),
+            ("A100", FuzzHostPreset::Mig),
+            ("17:00", FuzzHostPreset::Vfio),
         ],
     );
-    let fuzz_host = FuzzHost::from_preset(preset.unwrap_or(HostPreset::NoVfs));
+    let fuzz_host = FuzzHost::from_preset(preset.unwrap_or(FuzzHostPreset::NoVfs));
     // The guest blocks most changes, so most inputs run without it.
     if !input.len().is_multiple_of(4) {
         fuzz_host.delete_guest();
     }
     fuzz_host.write_file(CONFIG_PATH, input);
     fuzz_host.run_read_only(if config.settings.nova.is_some() {
-        Verb::NovaFlavors
+        ReadOnlyVerb::NovaFlavors
     } else {
-        Verb::Validate
+        ReadOnlyVerb::Validate
     });
     if has_no_errors(&fuzz_host.apply()) {
-        let plan = fuzz_host.run_read_only(Verb::Plan);
+        let plan = fuzz_host.run_read_only(ReadOnlyVerb::Plan);
         assert!(plan["changed"] == false, "{plan}");
     }
     true
@@ -86,8 +86,8 @@ pub(super) fn check_draft(draft: &ConfigDraft) {
 }
 
 pub fn imports(input: &[u8]) -> bool {
-    static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
-        [HostPreset::Reference, HostPreset::Passthrough]
+    static GPUS: LazyLock<Vec<ObservedGpu>> = LazyLock::new(|| {
+        [FuzzHostPreset::Reference, FuzzHostPreset::Passthrough]
             .into_iter()
             .flat_map(|preset| must(vgpuctl_host::discover(&FuzzHost::from_preset(preset).host)))
             .collect()
@@ -101,9 +101,9 @@ pub fn imports(input: &[u8]) -> bool {
     };
     let drafts = [
         import_yaml(&path, from_ansible),
-        import_from_tool(NvidiaTool::MigParted, None),
-        import_from_tool(NvidiaTool::MigParted, Some("custom")),
-        import_from_tool(NvidiaTool::VgpuDeviceManager, None),
+        import_from_tool(NvidiaImportFormat::MigParted, None),
+        import_from_tool(NvidiaImportFormat::MigParted, Some("custom")),
+        import_from_tool(NvidiaImportFormat::VgpuDeviceManager, None),
     ];
     for draft in &drafts {
         match draft {
@@ -136,9 +136,9 @@ pub fn domain_xml(input: &[u8]) -> bool {
         return is_read;
     }
     let fuzz_host = FuzzHost::from_preset(if contains_word(input, "mdev") {
-        HostPreset::NoVfs
+        FuzzHostPreset::NoVfs
     } else {
-        HostPreset::Vfio
+        FuzzHostPreset::Vfio
     });
     fuzz_host.write_file(path, input);
     fuzz_host.write_file(
@@ -149,7 +149,7 @@ pub fn domain_xml(input: &[u8]) -> bool {
     let mut claimed = fuzz_host.devices();
     claimed.retain(|device| !is_read || usage.is_named(*device));
     if !claimed.is_empty() {
-        fuzz_host.run_read_only(Verb::Status);
+        fuzz_host.run_read_only(ReadOnlyVerb::Status);
         fuzz_host.apply();
         assert!(
             claimed
@@ -166,9 +166,9 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
     const UUID: &str = "11111111-1111-4111-8111-111111111111";
     let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(input).is_ok();
     let (preset, parent) = if contains_word(input, "nvidia-11") {
-        (HostPreset::Vfio, "0000:17:01.4")
+        (FuzzHostPreset::Vfio, "0000:17:01.4")
     } else {
-        (HostPreset::NoVfs, "0000:3b:00.0")
+        (FuzzHostPreset::NoVfs, "0000:3b:00.0")
     };
     let fuzz_host = FuzzHost::from_preset(preset);
     let path = fuzz_host.write_file(&format!("{}/{parent}/{UUID}", definitions::DIR), input);
@@ -216,15 +216,16 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
 /// another of Nova's files holds.
 pub fn nova_conf(input: &[u8]) -> bool {
     const SECRET: &str = "c0rrect-h0rse";
-    static HOSTS: LazyLock<[(RunReport, Vec<OfferedVgpus>); 2]> = LazyLock::new(|| {
-        [HostPreset::Reference, HostPreset::Vfio].map(|preset| {
+    static HOSTS: LazyLock<[(ReconcileReport, Vec<NovaProviderVgpus>); 2]> = LazyLock::new(|| {
+        [FuzzHostPreset::Reference, FuzzHostPreset::Vfio].map(|preset| {
             let report = FuzzHost::from_preset(preset).observe();
             let offers =
-                vgpuctl_nova::offers(&report, LayoutSource::Applied, &NovaSettings::default()).0;
+                vgpuctl_nova::offers(&report, NovaLayoutChoice::Applied, &NovaSettings::default())
+                    .0;
             (report, offers)
         })
     });
-    let fuzz_host = FuzzHost::new(SimState::new(DriverInterface::Mdev, DriverBranch::R580));
+    let fuzz_host = FuzzHost::new(SimState::new(SimDriverInterface::Mdev, DriverBranch::R580));
     let path = fuzz_host.write_file("/input", input);
     if contains_word(input, "clouds") {
         return vgpuctl_nova::prepare_logins(&path)

@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
-use vgpuctl::cli::rehearsal::{self, Verb};
-use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
+use vgpuctl::cli::rehearsal::{self, ReadOnlyVerb};
+use vgpuctl_agent::reconcile::{self, ReconcileMode, ReconcileReport, ReconcileRequest};
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{ConfigSource, Host, files};
 use vgpuctl_nova::file_sync;
-use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost, SimState};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface, SimHost, SimState};
 
 use crate::must;
 
@@ -21,7 +21,7 @@ const GUEST: &str = "render-1";
 
 /// A host with a config applied, and a guest running on one vGPU.
 #[derive(Clone, Copy)]
-pub enum HostPreset {
+pub enum FuzzHostPreset {
     /// The host has two A100s, one of them partitioned with MIG.
     Reference,
     /// The host has an L40S with mixed sizes, under vendor VFIO.
@@ -38,7 +38,7 @@ pub enum HostPreset {
     Passthrough,
 }
 
-impl HostPreset {
+impl FuzzHostPreset {
     pub fn config(self) -> &'static str {
         match self {
             Self::Reference => include_str!("../../../config/reference.toml"),
@@ -69,9 +69,9 @@ impl HostPreset {
 
     fn build(self) -> PresetHostImage {
         let interface = if matches!(self, Self::Vfio) {
-            DriverInterface::Vfio
+            SimDriverInterface::Vfio
         } else {
-            DriverInterface::Mdev
+            SimDriverInterface::Mdev
         };
         let mut state = SimState::new(interface, DriverBranch::R580);
         for (model, address) in self.cards() {
@@ -174,7 +174,7 @@ impl FuzzHost {
         }
     }
 
-    pub fn from_preset(preset: HostPreset) -> Self {
+    pub fn from_preset(preset: FuzzHostPreset) -> Self {
         static IMAGES: [OnceLock<PresetHostImage>; 6] = [const { OnceLock::new() }; 6];
         let image = IMAGES[preset as usize].get_or_init(|| preset.build());
         let fuzz_host = Self::new(image.state.clone());
@@ -221,17 +221,17 @@ impl FuzzHost {
         })
     }
 
-    pub fn observe(&self) -> RunReport {
+    pub fn observe(&self) -> ReconcileReport {
         reconcile::run(
             &self.host,
             &self.config_source().load(),
-            &RunRequest::default(),
+            &ReconcileRequest::default(),
             &|_| {},
         )
     }
 
     /// Runs a verb that must leave the GPUs alone, and returns its JSON.
-    pub fn run_read_only(&self, verb: Verb) -> Value {
+    pub fn run_read_only(&self, verb: ReadOnlyVerb) -> Value {
         let log = self.sim.view(|state| state.log.clone());
         let json = check_output(rehearsal::of_verb(&self.host, verb));
         self.sim.view(|state| assert_eq!(state.log, log));
@@ -239,7 +239,7 @@ impl FuzzHost {
     }
 
     /// Applies the config, and asserts that no guest came to harm.
-    pub fn apply(&self) -> RunReport {
+    pub fn apply(&self) -> ReconcileReport {
         let report = self.apply_allowing_harm();
         self.sim
             .view(|state| assert!(state.harm.is_empty(), "{:?}", state.harm));
@@ -247,11 +247,11 @@ impl FuzzHost {
     }
 
     /// Applies the config without a check for harm, for a host that misreports its guests.
-    pub fn apply_allowing_harm(&self) -> RunReport {
+    pub fn apply_allowing_harm(&self) -> ReconcileReport {
         let config = self.config_source().load();
-        let request = RunRequest {
-            mode: RunMode::Apply,
-            ..RunRequest::default()
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
+            ..ReconcileRequest::default()
         };
         let mut report = reconcile::run(&self.host, &config, &request, &|_| {});
         file_sync::update_files(&self.host, &config, &mut report, &|_| {});
@@ -260,7 +260,7 @@ impl FuzzHost {
     }
 }
 
-pub fn has_no_errors(report: &RunReport) -> bool {
+pub fn has_no_errors(report: &ReconcileReport) -> bool {
     !report.all_problems().any(Problem::is_error)
 }
 

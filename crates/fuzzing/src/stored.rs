@@ -1,13 +1,13 @@
 //! The files that vgpuctl itself keeps. The keys in an input say which of them it is.
 
-use vgpuctl::cli::rehearsal::Verb;
+use vgpuctl::cli::rehearsal::ReadOnlyVerb;
 use vgpuctl_agent::reconcile::{self, DriftController};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_import::adopt::hand_back;
 use vgpuctl_sim::{FaultEffect, SimHost, SimState};
 
-use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
+use crate::fuzz_host::{CONFIG_PATH, FuzzHost, FuzzHostPreset, ScratchDir, show_problems};
 use crate::{choose_by_word, contains_word, must};
 
 const NOVA_CONFIG: &str =
@@ -52,11 +52,11 @@ fn is_corrupt(problem: &Problem) -> bool {
 /// A run that has read a record leaves one that the next can read, and harms no guest.
 fn gpu_record(input: &[u8]) -> bool {
     let presets = [
-        ("0000:65:00.0", HostPreset::MixedSizes),
-        ("0000:81:00.0", HostPreset::Passthrough),
+        ("0000:65:00.0", FuzzHostPreset::MixedSizes),
+        ("0000:81:00.0", FuzzHostPreset::Passthrough),
     ];
     let fuzz_host =
-        FuzzHost::from_preset(choose_by_word(input, presets).unwrap_or(HostPreset::Mig));
+        FuzzHost::from_preset(choose_by_word(input, presets).unwrap_or(FuzzHostPreset::Mig));
     let path = fuzz_host.write_file(
         &format!("/var/lib/vgpuctl/gpus/{}.json", fuzz_host.first_gpu()),
         input,
@@ -86,7 +86,7 @@ fn gpu_record(input: &[u8]) -> bool {
             .sim
             .change(|state| state.nvml_broken = input.len().is_multiple_of(3)),
     );
-    fuzz_host.run_read_only(Verb::Status);
+    fuzz_host.run_read_only(ReadOnlyVerb::Status);
     must(fuzz_host.sim.change(|state| state.nvml_broken = false));
     fuzz_host.apply();
     assert!(are_records_readable());
@@ -94,7 +94,7 @@ fn gpu_record(input: &[u8]) -> bool {
 }
 
 fn state_file(name: &str, input: &[u8]) -> bool {
-    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    let fuzz_host = FuzzHost::from_preset(FuzzHostPreset::NoVfs);
     fuzz_host.write_file(&format!("/var/lib/vgpuctl/{name}"), input);
     if name == "adoption.json" {
         let problems = hand_back(&fuzz_host.host, &fuzz_host.config_source(), &|_| {})
@@ -108,21 +108,21 @@ fn state_file(name: &str, input: &[u8]) -> bool {
         if name == "host.json" {
             String::new()
         } else {
-            HostPreset::NoVfs.config().to_owned() + NOVA_CONFIG
+            FuzzHostPreset::NoVfs.config().to_owned() + NOVA_CONFIG
         },
     );
-    fuzz_host.run_read_only(Verb::Status);
+    fuzz_host.run_read_only(ReadOnlyVerb::Status);
     !fuzz_host.apply().all_problems().any(is_corrupt)
 }
 
 /// Whatever a GPU's health record holds, a run harms no guest.
 fn health_record(input: &[u8]) -> bool {
-    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    let fuzz_host = FuzzHost::from_preset(FuzzHostPreset::NoVfs);
     fuzz_host.write_file(
         &format!("/run/vgpuctl/health.v1/{}.json", fuzz_host.first_gpu()),
         input,
     );
-    fuzz_host.run_read_only(Verb::Status);
+    fuzz_host.run_read_only(ReadOnlyVerb::Status);
     !fuzz_host
         .apply()
         .all_problems()
@@ -131,16 +131,16 @@ fn health_record(input: &[u8]) -> bool {
 
 /// The optional files only refine a run, so none may keep a GPU from converging.
 fn optional_files(input: &[u8]) -> bool {
-    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    let fuzz_host = FuzzHost::from_preset(FuzzHostPreset::NoVfs);
     must(fuzz_host.sim.reboot());
     fuzz_host.write_file(
         CONFIG_PATH,
-        HostPreset::NoVfs.config().to_owned() + NOVA_CONFIG,
+        FuzzHostPreset::NoVfs.config().to_owned() + NOVA_CONFIG,
     );
     for path in OPTIONAL_FILES {
         fuzz_host.write_file(path, input);
     }
-    fuzz_host.run_read_only(Verb::Status);
+    fuzz_host.run_read_only(ReadOnlyVerb::Status);
     // The daemon heeds its note only if that has the digest of its config.
     let config = Config {
         digest: uuid::Uuid::nil(),
@@ -175,15 +175,15 @@ fn simulated_host(input: &[u8]) -> bool {
         CONFIG_PATH,
         [
             "host.deadline = 2\n",
-            HostPreset::Mig.config(),
-            HostPreset::MixedSizes.config(),
+            FuzzHostPreset::Mig.config(),
+            FuzzHostPreset::MixedSizes.config(),
         ]
         .concat(),
     );
     fuzz_host.run_read_only(if input.len().is_multiple_of(2) {
-        Verb::Status
+        ReadOnlyVerb::Status
     } else {
-        Verb::Types
+        ReadOnlyVerb::Types
     });
     if input.len().is_multiple_of(3) {
         must(fuzz_host.sim.reboot());

@@ -15,14 +15,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use vgpuctl::cli::rehearsal::Verb;
-use vgpuctl_host::Kernel;
+use vgpuctl::cli::rehearsal::ReadOnlyVerb;
+use vgpuctl_host::KernelAccess;
 use vgpuctl_import::from_host;
 use vgpuctl_nova::NovaConfSources;
 use vgpuctl_sim::SimHost;
 
 use crate::documents::check_draft;
-use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
+use crate::fuzz_host::{CONFIG_PATH, FuzzHost, FuzzHostPreset, ScratchDir, show_problems};
 use crate::{choose_by_word, must};
 
 /// An input has at most this many overrides, since each is tried on every call.
@@ -60,7 +60,7 @@ impl OverridingKernel {
     }
 }
 
-impl Kernel for OverridingKernel {
+impl KernelAccess for OverridingKernel {
     fn read(&self, path: &str) -> io::Result<String> {
         self.override_for("read", path)?
             .map_or_else(|| self.sim.read(path), |text| Ok(text.to_owned()))
@@ -144,9 +144,9 @@ pub fn sysfs_text(input: &[u8]) -> bool {
     if overrides.is_empty() {
         return false;
     }
-    let presets = [("mig", HostPreset::Mig), ("vfio", HostPreset::Vfio)];
+    let presets = [("mig", FuzzHostPreset::Mig), ("vfio", FuzzHostPreset::Vfio)];
     let mut fuzz_host = FuzzHost::from_preset(
-        choose_by_word(choice.as_bytes(), presets).unwrap_or(HostPreset::NoVfs),
+        choose_by_word(choice.as_bytes(), presets).unwrap_or(FuzzHostPreset::NoVfs),
     );
     // Without NVML, the types come from sysfs as well.
     must(
@@ -170,10 +170,10 @@ pub fn sysfs_text(input: &[u8]) -> bool {
     });
     fuzz_host.host.kernel = kernel.clone();
     let verbs = [
-        ("types", Verb::Types),
-        ("doctor", Verb::Doctor),
-        ("plan", Verb::Plan),
-        ("nova", Verb::NovaConfig),
+        ("types", ReadOnlyVerb::Types),
+        ("doctor", ReadOnlyVerb::Doctor),
+        ("plan", ReadOnlyVerb::Plan),
+        ("nova", ReadOnlyVerb::NovaConfig),
     ];
     if choice.contains("apply") {
         fuzz_host.apply_allowing_harm();
@@ -182,7 +182,9 @@ pub fn sysfs_text(input: &[u8]) -> bool {
     } else if choice.contains("snapshot") {
         snapshot(&fuzz_host);
     } else {
-        fuzz_host.run_read_only(choose_by_word(choice.as_bytes(), verbs).unwrap_or(Verb::Status));
+        fuzz_host.run_read_only(
+            choose_by_word(choice.as_bytes(), verbs).unwrap_or(ReadOnlyVerb::Status),
+        );
         NovaConfSources::of_host(&fuzz_host.host);
     }
     kernel.was_overridden.load(Ordering::Relaxed)

@@ -5,17 +5,17 @@ use vgpuctl_core::model::{
 };
 
 use crate::nvidia_proc::{device_minor, unbind_lock};
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{clients, drm, fabric, holders, pci, units, vfio_driver};
 
 const LOCK_ATTEMPTS: u32 = 5;
 pub const STOP_USER_REMEDY: &str = "stop it, or list its unit under `stop_units` in `[host]`";
 
-fn is_locked(context: &StepContext<'_>) -> bool {
+fn is_locked(context: &StepExecutionContext<'_>) -> bool {
     context.host.file_says(&unbind_lock(context.gpu), "1")
 }
 
-pub fn bind(context: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
+pub fn bind(context: &StepExecutionContext<'_>, driver: &str) -> Result<(), Problem> {
     match driver {
         NVIDIA_DRIVER => return_to_nvidia(context),
         VFIO_DRIVER => pass_through(context),
@@ -25,7 +25,7 @@ pub fn bind(context: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
 
 /// Binds the GPU to NVIDIA's driver and releases its `unbindLock`, which also repairs what a dead
 /// `sriov-manage` left. A healthy GPU is not changed.
-pub fn return_to_nvidia(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn return_to_nvidia(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     if pci::driver(context.host, context.gpu).as_deref() != Some(NVIDIA_DRIVER) {
         return rebind(context, NVIDIA_DRIVER);
     }
@@ -35,7 +35,7 @@ pub fn return_to_nvidia(context: &StepContext<'_>) -> Result<(), Problem> {
     context.confirm(|| !is_locked(context))
 }
 
-fn pass_through(context: &StepContext<'_>) -> Result<(), Problem> {
+fn pass_through(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let gpu = context.require_no_vgpus()?;
     // libvirt may have bound it since the plan was made, for a guest that is starting.
     if gpu.is_passed_through() {
@@ -65,7 +65,7 @@ fn pass_through(context: &StepContext<'_>) -> Result<(), Problem> {
 
 /// Makes sure that no client has the GPU open. Unbinding a GPU that is open does not fail: it
 /// sleeps until the last user has left.
-fn shut_clients_out(context: &StepContext<'_>) -> Result<(), Problem> {
+fn shut_clients_out(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;
     for attempt in 0..LOCK_ATTEMPTS {
         if attempt > 0 && !context.back_off(attempt) {
@@ -90,7 +90,7 @@ fn shut_clients_out(context: &StepContext<'_>) -> Result<(), Problem> {
     Err(gpu_in_use_problem(context))
 }
 
-pub fn unknown_users_problem(context: &StepContext<'_>, file: &str) -> Problem {
+pub fn unknown_users_problem(context: &StepExecutionContext<'_>, file: &str) -> Problem {
     context.fail(
         ProblemCode::GuardFailed,
         format!(
@@ -101,7 +101,7 @@ pub fn unknown_users_problem(context: &StepContext<'_>, file: &str) -> Problem {
 }
 
 /// Says who keeps the driver from letting go of the GPU.
-pub fn gpu_in_use_problem(context: &StepContext<'_>) -> Problem {
+pub fn gpu_in_use_problem(context: &StepExecutionContext<'_>) -> Problem {
     let clients = clients::stoppable(context.host, None);
     if !clients.is_empty() {
         return context.fail(
@@ -139,7 +139,7 @@ pub fn gpu_in_use_problem(context: &StepContext<'_>) -> Problem {
 }
 
 /// The override is set after the unbind, so a run that dies leaves a GPU that shows as stranded.
-fn rebind(context: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
+fn rebind(context: &StepExecutionContext<'_>, driver: &str) -> Result<(), Problem> {
     let host = context.host;
     let address = context.gpu.to_string();
     if let Some(current) = pci::driver(host, context.gpu).filter(|current| current != driver) {

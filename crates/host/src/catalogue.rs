@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vgpuctl_core::model::{
-    Gpu, MigBacking, PciAddress, TypeCatalogue, VgpuInterface, VgpuType, VgpuTypeId,
+    MigBacking, ObservedGpu, PciAddress, TypeCatalogue, VgpuInterface, VgpuType, VgpuTypeId,
 };
 
 use crate::nvml::{NvmlError, NvmlGpu, NvmlResult, NvmlResultExt, VgpuCapability, optional};
@@ -121,7 +121,7 @@ pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<VgpuTypeId, u32> {
 
 /// Reads the catalogue from the mdev interface alone. That is the only source for another vendor,
 /// and a fallback for NVIDIA.
-pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
+pub fn from_sysfs(host: &Host, gpu: &ObservedGpu) -> Option<TypeCatalogue> {
     let vf = gpu
         .vfs
         .iter()

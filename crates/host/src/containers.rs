@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use vgpuctl_core::model::{
-    HostUsers, PciAddress, Problem, ShareContainer, ShareMount, derived_uuid,
+    HostDeviceUsers, PciAddress, Problem, ShareContainer, ShareMount, derived_uuid,
 };
 use vgpuctl_core::paths::{self, HostRoot, SHARE_MOUNT_SOURCES, SHARE_MOUNT_SOURCES_VERSION_1};
 
@@ -225,7 +225,7 @@ fn container_id_in(cgroup: &str) -> Option<String> {
 }
 
 /// Replaces what `usage` says about containers.
-pub fn scan_into(host: &Host, usage: &mut HostUsers) {
+pub fn scan_into(host: &Host, usage: &mut HostDeviceUsers) {
     let ContainerScan { containers, error } = scan(host);
     usage.containers = containers;
     usage.container_scan_error = error;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Gpu, MdevctlDefinition, PciAddress, Problem, ProblemCode, VgpuParams, VgpuTypeId,
+    MdevctlDefinition, ObservedGpu, PciAddress, Problem, ProblemCode, VgpuParams, VgpuTypeId,
 };
 use vgpuctl_core::paths::{self, HostRoot};
 
@@ -24,14 +24,14 @@ const MAX_DEFINITIONS: usize = 4096;
 /// The JSON in the file of an mdevctl definition.
 #[derive(Deserialize, Serialize)]
 #[serde(expecting = "struct Content")]
-struct MdevctlFile {
+struct MdevctlDefinitionJson {
     mdev_type: VgpuTypeId,
     start: String,
     #[serde(default)]
     attrs: Vec<BTreeMap<String, String>>,
 }
 
-impl MdevctlFile {
+impl MdevctlDefinitionJson {
     fn into_definition(self, parent: PciAddress, uuid: Uuid, aside: bool) -> MdevctlDefinition {
         let params = self
             .attrs
@@ -54,7 +54,7 @@ impl MdevctlFile {
     }
 }
 
-fn read(path: &Path) -> io::Result<MdevctlFile> {
+fn read(path: &Path) -> io::Result<MdevctlDefinitionJson> {
     Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
 }
 
@@ -72,7 +72,7 @@ pub fn read_all(root: &HostRoot) -> MdevctlListing {
 
 /// Reads one GPU's definitions. No other GPU's directory is listed, so the cost does not grow with
 /// the host.
-pub fn read_for_gpu(root: &HostRoot, gpu: &Gpu) -> Vec<MdevctlDefinition> {
+pub fn read_for_gpu(root: &HostRoot, gpu: &ObservedGpu) -> Vec<MdevctlDefinition> {
     let functions = gpu.functions();
     read_in(root, |base_dir| {
         Ok(functions
@@ -183,13 +183,13 @@ pub fn write(
     live: Option<&VgpuParams>,
 ) -> Result<(), Problem> {
     let old = read_text(root, parent, uuid)
-        .and_then(|text| serde_json::from_str::<MdevctlFile>(&text).ok());
+        .and_then(|text| serde_json::from_str::<MdevctlDefinitionJson>(&text).ok());
     let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
     if let Some(live) = live {
         follow_pin(&mut attrs, live);
     }
     // udev would start an `auto` mdev before its MIG instance exists.
-    let content = MdevctlFile {
+    let content = MdevctlDefinitionJson {
         mdev_type: type_id.clone(),
         start: "manual".into(),
         attrs,

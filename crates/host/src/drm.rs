@@ -1,9 +1,11 @@
 //! Finds a GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut
 //! off.
 
-use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, comma_separated};
+use vgpuctl_core::model::{
+    NVIDIA_DRIVER, ObservedGpu, PciAddress, Problem, ProblemCode, comma_separated,
+};
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{Host, SoftwareVersion, binding, holders, nvidia_proc, pci};
 
 const MODULE: &str = "/sys/module/nvidia_drm";
@@ -24,7 +26,7 @@ pub fn is_held_by_modeset(host: &Host, gpu: PciAddress) -> bool {
         && !nodes(host, gpu).is_empty()
 }
 
-pub fn modeset_problem(context: &StepContext<'_>) -> Problem {
+pub fn modeset_problem(context: &StepExecutionContext<'_>) -> Problem {
     context.fail(
         ProblemCode::GpuInUse,
         "the nvidia_drm module holds the GPU, as it was loaded with modeset=1",
@@ -43,7 +45,10 @@ fn nodes(host: &Host, gpu: PciAddress) -> Vec<String> {
 /// Fails if the GPU has such users. NVIDIA's driver waits for them without limit, and AMD's and
 /// Intel's unplug the GPU under them. A process that computes on an AMD GPU has its render node
 /// open too, beside `/dev/kfd`, which names no GPU.
-pub fn require_unused(context: &StepContext<'_>, gpu: &Gpu) -> Result<(), Problem> {
+pub fn require_unused(
+    context: &StepExecutionContext<'_>,
+    gpu: &ObservedGpu,
+) -> Result<(), Problem> {
     let host = context.host;
     if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && is_held_by_modeset(host, context.gpu) {
         return Err(modeset_problem(context));

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use vgpuctl_core::model::{HostProcess, HostUsers};
+use vgpuctl_core::model::{HostDeviceUsers, HostProcess};
 
 use crate::Host;
 
@@ -127,7 +127,7 @@ fn guest_name(command_line: &str) -> Option<String> {
 }
 
 /// Replaces what `usage` says about holders.
-pub fn scan_holders(host: &Host, usage: &mut HostUsers) {
+pub fn scan_holders(host: &Host, usage: &mut HostDeviceUsers) {
     usage.holders.clear();
     usage.hidden_holders.clear();
     super::containers::scan_into(host, usage);

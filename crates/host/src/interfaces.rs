@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 /// Access to `/sys`, `/proc` and `/dev` by their absolute paths, and to the clock that waits are
 /// measured on.
-pub trait Kernel: Send + Sync {
+pub trait KernelAccess: Send + Sync {
     /// Reads a small file. One that is too large is an error, and is never cut short.
     fn read(&self, path: &str) -> io::Result<String>;
     /// Shows `visit` each line of a file that may be of any length, such as a mount table.

@@ -1,7 +1,7 @@
 //! Everything that reads or changes a host: sysfs and `/proc`, the GPUs' drivers, state files, and
 //! the files in which libvirt, Proxmox VE and mdevctl keep their guests and devices.
 //!
-//! Start at [`Host`]. It reaches the machine through three traits ([`Kernel`], [`Nvml`] and
+//! Start at [`Host`]. It reaches the machine through three traits ([`KernelAccess`], [`Nvml`] and
 //! [`ProgramRunner`]), which both Linux and the simulator implement. Ordinary files are under a
 //! [`HostRoot`].
 //!
@@ -58,14 +58,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use vgpuctl_core::model::{DeviceId, PciAddress};
+use vgpuctl_core::model::{PciAddress, PciDeviceId};
 use vgpuctl_core::paths::HostRoot;
 
 pub use backend::{GpuBackend, backend_of};
 pub use claims::hostdev_xml;
 pub use config_source::ConfigSource;
 pub use holders::{arguments_of, find_process, has_only_groups_open, scan_holders};
-pub use interfaces::{Kernel, ProgramOutput, ProgramRunner, last_line, why_failed};
+pub use interfaces::{KernelAccess, ProgramOutput, ProgramRunner, last_line, why_failed};
 pub use kernel_log::KernelLog;
 pub use linux::{real_boot_id, real_uptime};
 pub use nvidia_proc::driver_version;
@@ -73,7 +73,7 @@ pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, is_gpu_class, read_from_sysfs};
 pub use programs::HungPrograms;
 pub use reset::find_reset_blocker;
-pub use session::{DriverAccess, DriverSession, GpuConnection};
+pub use session::{DriverAccessMode, DriverSession, GpuConnection};
 pub use units::{may_stop, restart_stopped_units, systemctl, unit_of};
 pub use version::SoftwareVersion;
 pub use vgpu::mdevs;
@@ -83,7 +83,7 @@ pub use worker::{WORKER_VERB, run_worker};
 #[derive(Clone)]
 pub struct Host {
     pub root: HostRoot,
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Arc<dyn KernelAccess>,
     pub nvml: Arc<dyn Nvml>,
     pub programs: Arc<dyn ProgramRunner>,
     /// Calls into the driver can hang for real, so they are made in worker processes.
@@ -123,7 +123,7 @@ impl Host {
     }
 
     /// Gives the id of the device at an address, whether or not it is a GPU.
-    pub fn device_at(&self, address: PciAddress) -> Option<DeviceId> {
+    pub fn device_at(&self, address: PciAddress) -> Option<PciDeviceId> {
         pci::device_id(self, address).ok()
     }
 

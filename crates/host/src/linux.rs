@@ -1,4 +1,4 @@
-//! Implements [`Kernel`] and [`ProgramRunner`] for a real Linux host.
+//! Implements [`KernelAccess`] and [`ProgramRunner`] for a real Linux host.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
@@ -14,7 +14,7 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use vgpuctl_core::paths::HostRoot;
 
-use crate::{Kernel, KernelLog, ProgramOutput, ProgramRunner, files};
+use crate::{KernelAccess, KernelLog, ProgramOutput, ProgramRunner, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
@@ -71,7 +71,7 @@ fn run_within(mut command: Command, limit: Duration) -> io::Result<ProgramOutput
     })
 }
 
-impl Kernel for LinuxSystem {
+impl KernelAccess for LinuxSystem {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
         files::open(&self.root.path(path))?

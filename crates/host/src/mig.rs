@@ -7,7 +7,7 @@ use vgpuctl_core::model::{
 };
 
 use crate::nvml::{ComputeInstanceProfile, NvmlGpu, NvmlResult, NvmlResultExt};
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::vgpu;
 
 /// The name's suffix for each profile index. NVML's own name needs MIG mode on, and a newer driver.
@@ -105,7 +105,7 @@ fn find(nvml: &dyn NvmlGpu, wanted: &MigInstance) -> NvmlResult<Option<LiveMigIn
         .find(|live| live.instance.is_same_gpu_instance(wanted)))
 }
 
-pub fn create(context: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {
+pub fn create(context: &StepExecutionContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {
     let nvml = context.nvml()?;
     let profiles = profiles(&*nvml).map_err(|error| context.refused(error))?;
     let profile = profiles
@@ -120,7 +120,7 @@ pub fn create(context: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Pro
 }
 
 pub fn set_compute_instances(
-    context: &StepContext<'_>,
+    context: &StepExecutionContext<'_>,
     wanted: &MigInstance,
 ) -> Result<(), Problem> {
     replace_compute_instances(context, &*context.nvml()?, wanted)
@@ -128,7 +128,7 @@ pub fn set_compute_instances(
 
 /// Replaces the compute instances of a GPU instance.
 fn replace_compute_instances(
-    context: &StepContext<'_>,
+    context: &StepExecutionContext<'_>,
     nvml: &dyn NvmlGpu,
     wanted: &MigInstance,
 ) -> Result<(), Problem> {
@@ -184,7 +184,7 @@ fn destroy_compute_instances(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<()
     Ok(())
 }
 
-pub fn destroy(context: &StepContext<'_>, target: &MigInstance) -> Result<(), Problem> {
+pub fn destroy(context: &StepExecutionContext<'_>, target: &MigInstance) -> Result<(), Problem> {
     let nvml = context.nvml()?;
     let refused = |error| context.refused(error);
     let Some(live) = find(&*nvml, target).map_err(refused)? else {

@@ -4,12 +4,12 @@
 use vgpuctl_core::model::{Problem, ProblemCode};
 
 use crate::nvml::{NvmlCode, NvmlError, NvmlGpu};
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{binding, clients, drm, nvidia_proc, units};
 
 const ATTEMPTS: u32 = 3;
 
-pub fn set(context: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
+pub fn set(context: &StepExecutionContext<'_>, enabled: bool) -> Result<(), Problem> {
     context.require_no_vgpus()?;
     // One session serves every attempt, because opening NVML can take a good part of the deadline.
     let nvml = context.nvml()?;
@@ -37,7 +37,7 @@ pub fn set(context: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
 
 /// Asks for the mode, and gives the driver's reason if it did not take effect.
 fn activate(
-    context: &StepContext<'_>,
+    context: &StepExecutionContext<'_>,
     nvml: &dyn NvmlGpu,
     enabled: bool,
 ) -> Result<Option<NvmlError>, Problem> {
@@ -61,7 +61,7 @@ fn activate(
 }
 
 /// Gives the problem to report if no process is to blame, so that the change has to stay pending.
-fn needs_reboot(context: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
+fn needs_reboot(context: &StepExecutionContext<'_>, refusal: &NvmlError) -> Option<Problem> {
     let host = context.host;
     let pending = |cause: &str, remedy: &str| {
         Some(context.fail(
@@ -96,7 +96,7 @@ fn needs_reboot(context: &StepContext<'_>, refusal: &NvmlError) -> Option<Proble
 }
 
 /// Cancels a pending change by asking for the mode that the GPU has, which resets nothing.
-pub fn cancel_change(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn cancel_change(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let nvml = context.nvml()?;
     let current = nvml
         .mig_mode()

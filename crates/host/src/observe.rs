@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Vf, VgpuInterface};
+use vgpuctl_core::model::{ObservedGpu, PciAddress, Problem, ProblemCode, Vf, VgpuInterface};
 
 use crate::{Host, backend_of, catalogue, pci, vgpu};
 
@@ -14,7 +14,7 @@ pub fn is_gpu_class(class: u32) -> bool {
 }
 
 /// Reads every GPU, as far as sysfs shows it without asking its driver. The call cannot hang.
-pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
+pub fn discover(host: &Host) -> Result<Vec<ObservedGpu>, Problem> {
     Ok(find_gpus(host)?
         .iter()
         .filter_map(|gpu| read_from_sysfs(host, gpu.address))
@@ -22,13 +22,13 @@ pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
 }
 
 /// Reads one GPU from sysfs. The result is `None` for a card that vanishes just now.
-pub fn read_from_sysfs(host: &Host, address: PciAddress) -> Option<Gpu> {
+pub fn read_from_sysfs(host: &Host, address: PciAddress) -> Option<ObservedGpu> {
     read_with_vgpus(host, address).ok().map(|(gpu, _)| gpu)
 }
 
 /// Lists the GPUs in the order of their addresses, but without their VFs and vGPUs, which are most
 /// of the work.
-pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
+pub fn find_gpus(host: &Host) -> Result<Vec<ObservedGpu>, Problem> {
     let names = match host.kernel.list(pci::DEVICES) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         other => other.map_err(|error| unreadable(pci::DEVICES, &error))?,
@@ -76,7 +76,7 @@ fn unreadable(what: &str, error: &io::Error) -> Problem {
 }
 
 /// Reads a GPU with its VFs and mdevs, and says whether it is itself an mdev parent.
-pub(super) fn read_with_vgpus(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
+pub(super) fn read_with_vgpus(host: &Host, address: PciAddress) -> io::Result<(ObservedGpu, bool)> {
     let physical = vgpu::read_parent(host, address, None)?;
     let mut interface = physical
         .interface
@@ -100,7 +100,7 @@ pub(super) fn read_with_vgpus(host: &Host, address: PciAddress) -> io::Result<(G
     }
     let gpu = read_physical_function(host, address)?;
     Ok((
-        Gpu {
+        ObservedGpu {
             interface: interface.unwrap_or(gpu.interface),
             vfs,
             vgpus,
@@ -110,7 +110,7 @@ pub(super) fn read_with_vgpus(host: &Host, address: PciAddress) -> io::Result<(G
     ))
 }
 
-fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<Gpu> {
+fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<ObservedGpu> {
     let number = |file| pci::number(host, &pci::path(address, file));
     let id = pci::device_id(host, address)?;
     let capabilities = backend_of(id).capabilities();
@@ -125,7 +125,7 @@ fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         VgpuInterface::Mdev
     };
     let listed_model = pci::listed_model(host, address);
-    Ok(Gpu {
+    Ok(ObservedGpu {
         address,
         id,
         subsystem_id: pci::subsystem_id(host, address).ok(),
@@ -172,7 +172,11 @@ fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<Gpu> {
 }
 
 /// Reads all that can be known about one GPU. The call enters the driver, and can hang.
-pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Result<Gpu, Problem> {
+pub(super) fn observe(
+    host: &Host,
+    address: PciAddress,
+    with_nvml: bool,
+) -> Result<ObservedGpu, Problem> {
     let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
     let (mut gpu, is_parent) = read_with_vgpus(host, address).map_err(failed)?;
     vgpu::read_details(host, &mut gpu).map_err(failed)?;

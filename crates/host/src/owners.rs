@@ -32,26 +32,26 @@ const GPU_SETUP_KEYWORDS: [&str; 7] = [
 
 /// A link by which `systemctl enable` has a unit started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UnitSymlink {
+pub struct SystemdUnitSymlink {
     /// The link's directory, such as `multi-user.target.wants`.
     pub dir: String,
     pub unit: String,
     pub target: PathBuf,
 }
 
-impl UnitSymlink {
+impl SystemdUnitSymlink {
     pub fn path(&self, root: &HostRoot) -> PathBuf {
         root.path(UNIT_DIR).join(&self.dir).join(&self.unit)
     }
 }
 
-fn links(root: &HostRoot) -> Vec<UnitSymlink> {
+fn links(root: &HostRoot) -> Vec<SystemdUnitSymlink> {
     let is_link_dir = |dir: &PathBuf| {
         dir.extension()
             .is_some_and(|ending| ending == "wants" || ending == "requires")
     };
     let link = |path: PathBuf| {
-        Some(UnitSymlink {
+        Some(SystemdUnitSymlink {
             dir: files::name_as(path.parent()?)?,
             unit: files::name_as(&path)?,
             target: path.read_link().ok()?,
@@ -77,14 +77,14 @@ pub fn is_enabled(root: &HostRoot, unit: &str) -> bool {
 
 /// Lists the links of the known units, in an order in which none is removed before one that needs
 /// it.
-pub fn known_unit_links(root: &HostRoot) -> Vec<UnitSymlink> {
+pub fn known_unit_links(root: &HostRoot) -> Vec<SystemdUnitSymlink> {
     let mut known_links = links(root);
     known_links.retain(|link| known_unit_rank(&link.unit).is_some());
     known_links.sort_by_key(|link| (known_unit_rank(&link.unit), link.unit.clone()));
     known_links
 }
 
-pub fn unit_names(links: &[UnitSymlink]) -> Vec<String> {
+pub fn unit_names(links: &[SystemdUnitSymlink]) -> Vec<String> {
     let mut names: Vec<String> = links.iter().map(|link| link.unit.clone()).collect();
     names.dedup();
     names

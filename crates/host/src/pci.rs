@@ -3,7 +3,7 @@
 
 use std::io;
 
-use vgpuctl_core::model::{DeviceId, PciAddress, VfIndex, VfioNodes};
+use vgpuctl_core::model::{PciAddress, PciDeviceId, VfIndex, VfioNodes};
 
 use crate::{Host, files};
 
@@ -42,20 +42,20 @@ pub fn number(host: &Host, path: &str) -> io::Result<u32> {
     })
 }
 
-pub fn device_id(host: &Host, address: PciAddress) -> io::Result<DeviceId> {
+pub fn device_id(host: &Host, address: PciAddress) -> io::Result<PciDeviceId> {
     read_id(host, address, "")
 }
 
-pub fn subsystem_id(host: &Host, address: PciAddress) -> io::Result<DeviceId> {
+pub fn subsystem_id(host: &Host, address: PciAddress) -> io::Result<PciDeviceId> {
     read_id(host, address, "subsystem_")
 }
 
-fn read_id(host: &Host, address: PciAddress, prefix: &str) -> io::Result<DeviceId> {
+fn read_id(host: &Host, address: PciAddress, prefix: &str) -> io::Result<PciDeviceId> {
     let half = |name: &str| {
         let value = number(host, &path(address, &format!("{prefix}{name}")))?;
         u16::try_from(value).map_err(io::Error::other)
     };
-    Ok(DeviceId {
+    Ok(PciDeviceId {
         vendor: half("vendor")?,
         device: half("device")?,
     })

@@ -5,14 +5,14 @@ use std::io;
 
 use vgpuctl_core::model::{HostProcess, PciAddress, Problem, ProblemCode};
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{Host, binding, clients, drm, holders, last_line, nvidia_proc, units};
 
 const NVIDIA_SMI: &str = "/usr/bin/nvidia-smi";
 /// The persistence daemon lets go of a GPU when that GPU's persistence mode is turned off.
 const PERSISTENCE_DAEMON: &str = "nvidia-persiste";
 
-pub fn reset(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn reset(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;
     context.require_no_vgpus()?;
     if !clients::stoppable(host, None).is_empty() {
@@ -40,7 +40,7 @@ pub fn reset(context: &StepContext<'_>) -> Result<(), Problem> {
     }
 }
 
-fn nvidia_smi(context: &StepContext<'_>, arguments: &[&str]) -> Result<(), Problem> {
+fn nvidia_smi(context: &StepExecutionContext<'_>, arguments: &[&str]) -> Result<(), Problem> {
     let address = context.gpu.to_string();
     let arguments = [arguments, &["-i", &address]].concat();
     let limit = context.until.saturating_sub(context.host.kernel.now());
@@ -62,7 +62,7 @@ fn nvidia_smi(context: &StepContext<'_>, arguments: &[&str]) -> Result<(), Probl
     }
 }
 
-fn failed(context: &StepContext<'_>, cause: &str) -> Problem {
+fn failed(context: &StepExecutionContext<'_>, cause: &str) -> Problem {
     context.fail(
         ProblemCode::ResetFailed,
         cause,

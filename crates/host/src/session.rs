@@ -9,12 +9,14 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuar
 use std::time::Duration;
 
 use vgpuctl_core::config::HostSettings;
-use vgpuctl_core::model::{DeviceId, Gpu, GpuLoad, PciAddress, Problem, ProblemCode, Step};
+use vgpuctl_core::model::{
+    GpuLoad, ObservedGpu, PciAddress, PciDeviceId, Problem, ProblemCode, Step,
+};
 use vgpuctl_core::paths;
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::worker::{
-    WorkerMarker, WorkerProcess, WorkerReply, WorkerRequest, WorkerResult, WorkerTask,
+    WorkerActivityMarker, WorkerProcess, WorkerReply, WorkerRequest, WorkerResult, WorkerTask,
 };
 use crate::{Host, files, sriov};
 
@@ -23,7 +25,7 @@ use crate::{Host, files, sriov};
 const NVML_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum DriverAccess {
+pub enum DriverAccessMode {
     Read,
     /// The caller holds the writer's lock.
     Write,
@@ -33,11 +35,11 @@ pub enum DriverAccess {
 pub struct DriverSession<'a> {
     pub host: &'a Host,
     pub settings: &'a HostSettings,
-    access: DriverAccess,
+    access: DriverAccessMode,
     /// This lock is shared while NVML is open, and exclusive while a GPU is rebound. Each holder
     /// has a deadline.
     nvml_lock: RwLock<()>,
-    hung: Mutex<BTreeMap<PciAddress, WorkerMarker>>,
+    hung: Mutex<BTreeMap<PciAddress, WorkerActivityMarker>>,
     /// All GPUs have one deadline for `nvidia-vgpu-mgr`, since they wait for the same process.
     manager_deadline: OnceLock<Duration>,
     /// One GPU's VFs never became ready. The cause is likely the host's, so no other GPU keeps the
@@ -49,12 +51,12 @@ pub struct DriverSession<'a> {
 pub struct GpuConnection<'a> {
     session: &'a DriverSession<'a>,
     gpu: PciAddress,
-    device_id: DeviceId,
+    device_id: PciDeviceId,
     worker: Option<WorkerProcess>,
 }
 
 impl<'a> DriverSession<'a> {
-    pub fn new(host: &'a Host, settings: &'a HostSettings, access: DriverAccess) -> Self {
+    pub fn new(host: &'a Host, settings: &'a HostSettings, access: DriverAccessMode) -> Self {
         Self {
             host,
             settings,
@@ -66,7 +68,7 @@ impl<'a> DriverSession<'a> {
         }
     }
 
-    pub fn connect(&self, gpu: &Gpu) -> GpuConnection<'_> {
+    pub fn connect(&self, gpu: &ObservedGpu) -> GpuConnection<'_> {
         GpuConnection {
             session: self,
             gpu: gpu.address,
@@ -94,23 +96,23 @@ impl<'a> DriverSession<'a> {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn hung(&self) -> MutexGuard<'_, BTreeMap<PciAddress, WorkerMarker>> {
+    fn hung(&self) -> MutexGuard<'_, BTreeMap<PciAddress, WorkerActivityMarker>> {
         self.hung.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives the marker of the worker that is stuck on a GPU. The writer first lets a worker of an
     /// earlier run use up its deadline.
-    fn stuck_worker(&self, gpu: PciAddress) -> Option<WorkerMarker> {
+    fn stuck_worker(&self, gpu: PciAddress) -> Option<WorkerActivityMarker> {
         if let Some(marker) = self.hung().get(&gpu) {
             return Some(marker.clone());
         }
-        let marker = WorkerMarker::find(self.host, gpu)?;
+        let marker = WorkerActivityMarker::find(self.host, gpu)?;
         let due = marker.since + self.settings.deadline();
         let is_stuck = match self.access {
-            DriverAccess::Read => self.host.kernel.now() > due,
-            DriverAccess::Write => !self
+            DriverAccessMode::Read => self.host.kernel.now() > due,
+            DriverAccessMode::Write => !self
                 .host
-                .wait_until(due, || WorkerMarker::find(self.host, gpu).is_none()),
+                .wait_until(due, || WorkerActivityMarker::find(self.host, gpu).is_none()),
         };
         is_stuck.then_some(marker)
     }
@@ -124,8 +126,8 @@ impl<'a> DriverSession<'a> {
                 suspects.push(*other);
             }
         }
-        for other in WorkerMarker::marked_gpus(self.host) {
-            if WorkerMarker::find(self.host, other).is_some_and(|marker| marker.rebinds) {
+        for other in WorkerActivityMarker::marked_gpus(self.host) {
+            if WorkerActivityMarker::find(self.host, other).is_some_and(|marker| marker.rebinds) {
                 suspects.push(other);
             }
         }
@@ -150,15 +152,15 @@ impl<'a> DriverSession<'a> {
     /// lock was not had in time.
     fn take_nvml_lock_file(&self) -> Result<Option<File>, ()> {
         let path = self.host.root.run_path(paths::NVML_LOCK);
-        let file = if self.access == DriverAccess::Write {
+        let file = if self.access == DriverAccessMode::Write {
             files::open_lock(&path, 0o644)
         } else {
             files::open(&path)
         };
         let Ok(file) = file else { return Ok(None) };
         let try_lock = || match self.access {
-            DriverAccess::Write => file.try_lock().is_ok(),
-            DriverAccess::Read => file.try_lock_shared().is_ok(),
+            DriverAccessMode::Write => file.try_lock().is_ok(),
+            DriverAccessMode::Read => file.try_lock_shared().is_ok(),
         };
         let until = self.host.kernel.now() + NVML_LOCK_TIMEOUT;
         if self.host.wait_until(until, try_lock) {
@@ -174,11 +176,11 @@ impl GpuConnection<'_> {
         self.session.hung().contains_key(&self.gpu)
     }
 
-    pub fn observe(&mut self) -> Result<Gpu, Problem> {
+    pub fn observe(&mut self) -> Result<ObservedGpu, Problem> {
         let session = self.session;
         self.require_not_hung()?;
         let _shared = session.share_nvml_lock();
-        let lock_file = if session.access == DriverAccess::Read {
+        let lock_file = if session.access == DriverAccessMode::Read {
             session.take_nvml_lock_file()
         } else {
             Ok(None)
@@ -217,7 +219,7 @@ impl GpuConnection<'_> {
             } = self.session;
             let until =
                 *manager_deadline.get_or_init(|| host.kernel.now() + self.session.step_timeout());
-            sriov::await_manager(&StepContext {
+            sriov::await_manager(&StepExecutionContext {
                 host,
                 gpu: self.gpu,
                 step,
@@ -287,7 +289,7 @@ impl GpuConnection<'_> {
         let request = WorkerRequest {
             gpu: self.gpu,
             device_id: self.device_id,
-            marked: self.session.access == DriverAccess::Write,
+            marked: self.session.access == DriverAccessMode::Write,
             task,
         };
         let marker = request.marker(host);
@@ -323,7 +325,7 @@ impl GpuConnection<'_> {
         Ok(reply)
     }
 
-    fn mark_hung(&self, marker: WorkerMarker) -> Problem {
+    fn mark_hung(&self, marker: WorkerActivityMarker) -> Problem {
         let limit = humantime::format_duration(self.session.deadline());
         let message = format!(
             "{} hangs: it was asked to {}, and did not come back within {limit}",

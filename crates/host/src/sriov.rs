@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use vgpuctl_core::model::{NVIDIA_DRIVER, Problem, ProblemCode};
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{ProgramOutput, binding, holders, last_line, pci, units, vgpu};
 
 const SCRIPT: &str = "/usr/lib/nvidia/sriov-manage";
@@ -16,7 +16,7 @@ const ATTEMPTS: u32 = 5;
 const TIMEOUT_WITHOUT_IOMMU: Duration = Duration::from_secs(5);
 
 /// Waits for `nvidia-vgpu-mgr`. VFs that are enabled before it runs never offer a type.
-pub fn await_manager(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn await_manager(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;
     let has_manager = host.programs.is_installed(&format!("/usr/bin/{MANAGER}"));
     if !has_manager || host.wait_until(context.until, || holders::is_running(host, MANAGER)) {
@@ -31,7 +31,7 @@ pub fn await_manager(context: &StepContext<'_>) -> Result<(), Problem> {
 
 /// Waits for the VFs to bind to the driver and offer their types, which they do some time after the
 /// script has returned.
-pub fn await_vfs(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn await_vfs(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;
     let mut waiting = pci::vfs(host, context.gpu).map_err(|error| context.refused(error))?;
     let has_iommu = waiting
@@ -71,7 +71,7 @@ pub fn await_vfs(context: &StepContext<'_>) -> Result<(), Problem> {
 
 /// Runs the script until the GPU has `count` VFs and is back with its driver. The script's exit
 /// status proves nothing either way, and a run that dies halfway leaves the GPU without a driver.
-pub fn set_count(context: &StepContext<'_>, count: u16) -> Result<(), Problem> {
+pub fn set_count(context: &StepExecutionContext<'_>, count: u16) -> Result<(), Problem> {
     let host = context.host;
     let vf_count = || pci::vfs(host, context.gpu).map_or(0, |vfs| vfs.len());
     let run = |flag: &str| {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Step};
+use vgpuctl_core::model::{ObservedGpu, PciAddress, Problem, ProblemCode, Step};
 
 use crate::nvml::NvmlGpu;
 use crate::{Host, observe, vgpu};
@@ -11,7 +11,7 @@ use crate::{Host, observe, vgpu};
 /// A write that should act at once is given this long to show.
 const READ_BACK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct StepContext<'a> {
+pub struct StepExecutionContext<'a> {
     pub host: &'a Host,
     pub gpu: PciAddress,
     pub step: &'a Step,
@@ -21,7 +21,7 @@ pub struct StepContext<'a> {
     pub until: Duration,
 }
 
-impl StepContext<'_> {
+impl StepExecutionContext<'_> {
     pub fn fail(
         &self,
         code: ProblemCode,
@@ -85,7 +85,7 @@ impl StepContext<'_> {
     }
 
     /// Reads the GPU with its vGPUs as they are at this moment.
-    pub fn read_gpu(&self) -> Result<Gpu, Problem> {
+    pub fn read_gpu(&self) -> Result<ObservedGpu, Problem> {
         let refused = |error| self.refused(error);
         let (mut gpu, _) = observe::read_with_vgpus(self.host, self.gpu).map_err(refused)?;
         vgpu::read_details(self.host, &mut gpu).map_err(refused)?;
@@ -94,7 +94,7 @@ impl StepContext<'_> {
 
     /// Fails if the GPU has a vGPU. Nova makes vGPUs of its own, and may have done so since the
     /// plan was made.
-    pub fn require_no_vgpus(&self) -> Result<Gpu, Problem> {
+    pub fn require_no_vgpus(&self) -> Result<ObservedGpu, Problem> {
         let gpu = self.read_gpu()?;
         match gpu.vgpus.first() {
             Some(live) => Err(self.changed_meanwhile(live.parent)),

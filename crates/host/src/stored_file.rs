@@ -41,7 +41,7 @@ pub struct StoredFile<'a> {
 
 /// One generation of a stored file's content.
 #[derive(Clone, PartialEq)]
-struct FileVersion {
+struct StoredFileGeneration {
     /// A file with no seal, as the first release wrote them, has generation 0.
     generation: u64,
     /// The text is `None` if the file has been removed.
@@ -49,15 +49,15 @@ struct FileVersion {
 }
 
 /// The result of reading the original or one copy. It is `Ok(None)` if that file is absent.
-type FileVersionResult = io::Result<Option<FileVersion>>;
+type StoredFileReadResult = io::Result<Option<StoredFileGeneration>>;
 
 /// The results of reading a stored file's original and each of its copies.
 struct OriginalAndCopies {
-    original: FileVersionResult,
-    copies: Vec<FileVersionResult>,
+    original: StoredFileReadResult,
+    copies: Vec<StoredFileReadResult>,
 }
 
-impl FileVersion {
+impl StoredFileGeneration {
     fn digest(&self) -> uuid::Uuid {
         derived_uuid(&format!(
             "{} {}",
@@ -98,9 +98,11 @@ impl FileVersion {
 impl OriginalAndCopies {
     /// Gives the newest intact version. Among equals the original wins, unless it is a beginning of
     /// its copy.
-    fn newest(&self) -> Option<&FileVersion> {
-        let is_cut_short = |short: &FileVersion, long: &FileVersion| match (&short.text, &long.text)
-        {
+    fn newest(&self) -> Option<&StoredFileGeneration> {
+        let is_cut_short = |short: &StoredFileGeneration, long: &StoredFileGeneration| match (
+            &short.text,
+            &long.text,
+        ) {
             (Some(short), Some(long)) => long.starts_with(short),
             _ => false,
         };
@@ -120,7 +122,7 @@ impl OriginalAndCopies {
     }
 
     /// Gives the newest version, or the error of an original that no copy can stand in for.
-    fn into_newest(self) -> FileVersionResult {
+    fn into_newest(self) -> StoredFileReadResult {
         let is_forbidden = self.original.as_ref().is_err_and(is_forbidden);
         match self.newest() {
             Some(newest) if !is_forbidden => Ok(Some(newest.clone())),
@@ -211,12 +213,12 @@ impl<'a> StoredFile<'a> {
         &self.path
     }
 
-    fn read_one(&self, path: &Path) -> FileVersionResult {
+    fn read_one(&self, path: &Path) -> StoredFileReadResult {
         let text = match files::read(path, self.max_bytes) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => String::from_utf8(bytes?).map_err(io::Error::other)?,
         };
-        if let Some(unsealed) = FileVersion::unseal(&text) {
+        if let Some(unsealed) = StoredFileGeneration::unseal(&text) {
             return unsealed.map(Some);
         }
         if path != self.path || text.contains('\0') {
@@ -225,7 +227,7 @@ impl<'a> StoredFile<'a> {
         if path.extension() == Some("json".as_ref()) {
             serde_json::from_str::<IgnoredAny>(&text)?;
         }
-        Ok(Some(FileVersion {
+        Ok(Some(StoredFileGeneration {
             generation: 0,
             text: Some(text),
         }))
@@ -259,18 +261,18 @@ impl<'a> StoredFile<'a> {
         self.read_all().newest().is_some()
     }
 
-    fn next_version(&self, text: Option<String>) -> FileVersion {
+    fn next_version(&self, text: Option<String>) -> StoredFileGeneration {
         let generation = self
             .read_all()
             .newest()
             .map_or(0, |newest| newest.generation);
-        FileVersion {
+        StoredFileGeneration {
             generation: generation.saturating_add(1),
             text,
         }
     }
 
-    fn write_version(&self, path: &Path, version: &FileVersion) -> io::Result<()> {
+    fn write_version(&self, path: &Path, version: &StoredFileGeneration) -> io::Result<()> {
         let sealed = version.sealed();
         if path == self.path && version.text.is_none() {
             files::remove(path)
@@ -348,9 +350,13 @@ impl<'a> StoredFile<'a> {
         })
     }
 
-    fn outdated_paths(&self, reading: &OriginalAndCopies, newest: &FileVersion) -> Vec<&PathBuf> {
+    fn outdated_paths(
+        &self,
+        reading: &OriginalAndCopies,
+        newest: &StoredFileGeneration,
+    ) -> Vec<&PathBuf> {
         let is_current =
-            |copy: &FileVersionResult| matches!(copy, Ok(Some(version)) if version == newest);
+            |copy: &StoredFileReadResult| matches!(copy, Ok(Some(version)) if version == newest);
         let copies = self.copies.iter().zip(&reading.copies);
         let mut paths: Vec<_> = copies
             .filter(|(_, copy)| !is_current(copy))

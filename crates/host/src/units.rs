@@ -6,7 +6,7 @@ use vgpuctl_core::model::{HostProcess, Problem, ProblemCode};
 use vgpuctl_core::paths;
 
 use crate::Host;
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::stored_file::StoredFile;
 
 /// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
@@ -63,7 +63,7 @@ pub fn may_stop(host: &Host, process: &HostProcess, stop_units: &[String]) -> bo
 }
 
 /// Stops those of `stop_units` that are running.
-pub fn stop_listed(context: &StepContext<'_>) -> Result<(), Problem> {
+pub fn stop_listed(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;
     for unit in context.stop_units {
         if systemctl(host, &["is-active", "--quiet", "--", unit]).is_err() {

@@ -6,14 +6,14 @@
 
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VFIO_DRIVER};
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{Host, files, pci};
 
 /// A distribution's file has under 2 MiB.
 const MAX_ALIASES_BYTES: u64 = 32 << 20;
 
 /// Loads the VFIO driver for the GPU, and gives the driver's name as sysfs has it.
-pub fn load_for(context: &StepContext<'_>) -> Result<String, Problem> {
+pub fn load_for(context: &StepExecutionContext<'_>) -> Result<String, Problem> {
     let host = context.host;
     let module = variant_module(host, context.gpu).unwrap_or_else(|| VFIO_DRIVER.to_owned());
     if let Some(driver) = loaded_driver(host, &module) {

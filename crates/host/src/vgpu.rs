@@ -5,12 +5,12 @@ use std::io;
 
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Gpu, LiveVgpu, PciAddress, Problem, VfIndex, VfioNodes, VgpuIdentity, VgpuInterface,
+    LiveVgpu, ObservedGpu, PciAddress, Problem, VfIndex, VfioNodes, VgpuIdentity, VgpuInterface,
     VgpuParams, VgpuTypeId,
 };
 
 use crate::nvml::NvmlGpu;
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{Host, definitions, pci};
 
 /// A GPU or VF on which vGPUs can be made, as sysfs shows it.
@@ -86,7 +86,7 @@ pub fn read_parent(host: &Host, parent: PciAddress, vf: Option<VfIndex>) -> io::
 }
 
 /// Adds what only the driver can say: vendor VFIO types, and parameters.
-pub fn read_details(host: &Host, gpu: &mut Gpu) -> io::Result<()> {
+pub fn read_details(host: &Host, gpu: &mut ObservedGpu) -> io::Result<()> {
     for vf in &gpu.vfs {
         if !vf.ready || gpu.interface != VgpuInterface::Vfio {
             continue;
@@ -168,7 +168,7 @@ fn params(host: &Host, parent: PciAddress, uuid: Option<Uuid>) -> Option<VgpuPar
         .map(|text| VgpuParams::from_driver(&text))
 }
 
-pub fn create(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+pub fn create(context: &StepExecutionContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let VgpuIdentity {
         parent, type_id, ..
     } = vgpu;
@@ -189,7 +189,7 @@ pub fn create(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Prob
 
 /// Removes a vGPU. The caller must hold the device's VFIO group open, or the removal could block
 /// for ever.
-pub fn remove(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+pub fn remove(context: &StepExecutionContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let parent = vgpu.parent;
     if let Some(uuid) = vgpu.uuid {
         let is_gone = || !context.host.kernel.exists(&device_dir(parent, Some(uuid)));
@@ -214,7 +214,7 @@ pub fn remove(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Prob
 }
 
 /// Writes an mdev's definition, from which mdevctl starts it with the pin that it has now.
-pub fn define(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+pub fn define(context: &StepExecutionContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let Some(uuid) = vgpu.uuid else { return Ok(()) };
     let live = params(context.host, vgpu.parent, vgpu.uuid);
     definitions::write(
@@ -227,7 +227,7 @@ pub fn define(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Prob
 }
 
 pub fn set_params(
-    context: &StepContext<'_>,
+    context: &StepExecutionContext<'_>,
     vgpu: &VgpuIdentity,
     wanted: &VgpuParams,
 ) -> Result<(), Problem> {

@@ -14,10 +14,10 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{DeviceId, Gpu, GpuLoad, PciAddress, Problem, Step};
+use vgpuctl_core::model::{GpuLoad, ObservedGpu, PciAddress, PciDeviceId, Problem, Step};
 use vgpuctl_core::paths;
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{Host, backend_of, files, observe, sriov};
 
 pub const WORKER_VERB: &str = "__worker";
@@ -25,8 +25,8 @@ pub const WORKER_VERB: &str = "__worker";
 #[derive(Serialize, Deserialize)]
 pub struct WorkerRequest {
     pub gpu: PciAddress,
-    pub device_id: DeviceId,
-    /// The worker is to keep a [`WorkerMarker`] meanwhile. Readers do not ask for one, as they may
+    pub device_id: PciDeviceId,
+    /// The worker is to keep a [`WorkerActivityMarker`] meanwhile. Readers do not ask for one, as they may
     /// not be root.
     pub marked: bool,
     pub task: WorkerTask,
@@ -53,7 +53,7 @@ pub enum WorkerTask {
 #[derive(Serialize, Deserialize)]
 pub enum WorkerResult {
     Nothing,
-    Gpu(Box<Gpu>),
+    Gpu(Box<ObservedGpu>),
     Load(GpuLoad),
 }
 
@@ -62,7 +62,7 @@ pub type WorkerReply = Result<WorkerResult, Problem>;
 impl WorkerRequest {
     pub fn answer(&self, host: &Host) -> WorkerReply {
         let backend = backend_of(self.device_id);
-        let step_context = |step, stop_units, timeout: &Duration| StepContext {
+        let step_context = |step, stop_units, timeout: &Duration| StepExecutionContext {
             host,
             gpu: self.gpu,
             step,
@@ -89,7 +89,7 @@ impl WorkerRequest {
         })
     }
 
-    pub fn marker(&self, host: &Host) -> WorkerMarker {
+    pub fn marker(&self, host: &Host) -> WorkerActivityMarker {
         let (doing, rebinds) = match &self.task {
             WorkerTask::Observe { .. } | WorkerTask::Measure => {
                 ("answer a query".to_owned(), false)
@@ -97,7 +97,7 @@ impl WorkerRequest {
             WorkerTask::Perform { step, .. } => (step.to_string(), step.rebinds()),
             WorkerTask::AwaitVfs { step, .. } => (step.to_string(), false),
         };
-        WorkerMarker {
+        WorkerActivityMarker {
             doing,
             rebinds,
             since: host.kernel.now(),
@@ -109,13 +109,13 @@ impl WorkerRequest {
 /// and so do its children, so a later run can tell that one is still at work, or stuck, though the
 /// run that started it is gone.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct WorkerMarker {
+pub struct WorkerActivityMarker {
     pub doing: String,
     pub rebinds: bool,
     pub since: Duration,
 }
 
-impl WorkerMarker {
+impl WorkerActivityMarker {
     pub fn marked_gpus(host: &Host) -> Vec<PciAddress> {
         files::list_or_empty(&host.root.run_path(paths::WORKER_MARKERS.dir()))
             .iter()

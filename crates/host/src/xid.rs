@@ -4,7 +4,7 @@
 use std::io;
 use std::time::Duration;
 
-use vgpuctl_core::model::{FaultRecovery, PciAddress};
+use vgpuctl_core::model::{PciAddress, RequiredGpuRecovery};
 
 use crate::Host;
 
@@ -32,44 +32,47 @@ impl Xid {
     /// Gives the cure and the meaning of an Xid that is the GPU's fault. The others are an
     /// application's or a guest's fault, or call for nothing. A reset is of the whole GPU, even if
     /// the driver blames one MIG instance.
-    pub fn as_fault(&self) -> Option<(FaultRecovery, &'static str)> {
+    pub fn as_fault(&self) -> Option<(RequiredGpuRecovery, &'static str)> {
         Some(match self.code {
-            46 => (FaultRecovery::Reset, "it has stopped processing"),
-            48 => (FaultRecovery::Reset, "a double-bit ECC error"),
+            46 => (RequiredGpuRecovery::Reset, "it has stopped processing"),
+            48 => (RequiredGpuRecovery::Reset, "a double-bit ECC error"),
             54 => (
-                FaultRecovery::Inspection,
+                RequiredGpuRecovery::Inspection,
                 "its auxiliary power is not connected",
             ),
-            62 => (FaultRecovery::Reset, "a micro-controller has halted"),
-            64 => (FaultRecovery::Reset, "bad memory could not be remapped"),
-            74 | 155 => (FaultRecovery::Reset, "an NVLink error"),
-            79 => (FaultRecovery::Reboot, "it has fallen off the bus"),
-            95 => (FaultRecovery::Reset, "an uncontained memory error"),
-            109 => (FaultRecovery::Reset, "a context switch timed out"),
-            110 => (FaultRecovery::Reset, "a security fault"),
-            119 => (FaultRecovery::Reset, "its GSP did not answer"),
-            120 => (FaultRecovery::Reset, "a GSP error"),
-            136 => (FaultRecovery::Reset, "link training failed"),
-            140 => (FaultRecovery::Reset, "an unrecovered ECC error"),
-            143 => (FaultRecovery::Reset, "it failed to initialise"),
+            62 => (RequiredGpuRecovery::Reset, "a micro-controller has halted"),
+            64 => (
+                RequiredGpuRecovery::Reset,
+                "bad memory could not be remapped",
+            ),
+            74 | 155 => (RequiredGpuRecovery::Reset, "an NVLink error"),
+            79 => (RequiredGpuRecovery::Reboot, "it has fallen off the bus"),
+            95 => (RequiredGpuRecovery::Reset, "an uncontained memory error"),
+            109 => (RequiredGpuRecovery::Reset, "a context switch timed out"),
+            110 => (RequiredGpuRecovery::Reset, "a security fault"),
+            119 => (RequiredGpuRecovery::Reset, "its GSP did not answer"),
+            120 => (RequiredGpuRecovery::Reset, "a GSP error"),
+            136 => (RequiredGpuRecovery::Reset, "link training failed"),
+            140 => (RequiredGpuRecovery::Reset, "an unrecovered ECC error"),
+            143 => (RequiredGpuRecovery::Reset, "it failed to initialise"),
             144..=150 => return self.as_nvlink_fault(),
-            156 => (FaultRecovery::Reset, "a part of it has to be retired"),
-            158 => (FaultRecovery::Reset, "a fatal timeout"),
+            156 => (RequiredGpuRecovery::Reset, "a part of it has to be retired"),
+            158 => (RequiredGpuRecovery::Reset, "a fatal timeout"),
             _ => return None,
         })
     }
 
     /// The driver decodes these itself, and writes the severity as a word. A non-fatal error that
     /// needs more than nothing also changes the recovery action.
-    fn as_nvlink_fault(&self) -> Option<(FaultRecovery, &'static str)> {
+    fn as_nvlink_fault(&self) -> Option<(RequiredGpuRecovery, &'static str)> {
         let has_word = |word: &str| self.detail.split_whitespace().any(|other| other == word);
         if has_word("Nonfatal") {
             None
         } else if has_word("Fatal") {
-            Some((FaultRecovery::Reset, "a fatal NVLink error"))
+            Some((RequiredGpuRecovery::Reset, "a fatal NVLink error"))
         } else {
             Some((
-                FaultRecovery::Inspection,
+                RequiredGpuRecovery::Inspection,
                 "an NVLink error of unknown severity",
             ))
         }
@@ -91,18 +94,18 @@ impl Xid {
 }
 
 /// Gives the cure and the meaning of a recovery action. Xid 154 and NVML use the same numbers.
-pub fn recovery_fault(action: u32) -> Option<(FaultRecovery, &'static str)> {
+pub fn recovery_fault(action: u32) -> Option<(RequiredGpuRecovery, &'static str)> {
     Some(match action {
         0 => return None,
-        1 => (FaultRecovery::Reset, "a reset"),
-        2 => (FaultRecovery::Reboot, "a reboot"),
+        1 => (RequiredGpuRecovery::Reset, "a reset"),
+        2 => (RequiredGpuRecovery::Reboot, "a reboot"),
         3 => (
-            FaultRecovery::Inspection,
+            RequiredGpuRecovery::Inspection,
             "its peer-to-peer traffic to be drained",
         ),
-        4 => (FaultRecovery::Reset, "it to be drained and reset"),
+        4 => (RequiredGpuRecovery::Reset, "it to be drained and reset"),
         _ => (
-            FaultRecovery::Reboot,
+            RequiredGpuRecovery::Reboot,
             "a recovery action that vgpuctl does not know",
         ),
     })
@@ -189,14 +192,14 @@ mod tests {
             Vec::from_iter((1..200).filter(has_it))
         };
         assert_eq!(
-            with_cure(FaultRecovery::Reset),
+            with_cure(RequiredGpuRecovery::Reset),
             [
                 46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158
             ]
         );
-        assert_eq!(with_cure(FaultRecovery::Reboot), [79]);
+        assert_eq!(with_cure(RequiredGpuRecovery::Reboot), [79]);
         assert_eq!(
-            with_cure(FaultRecovery::Inspection),
+            with_cure(RequiredGpuRecovery::Inspection),
             [54, 144, 145, 146, 147, 148, 149, 150]
         );
         assert_eq!(
@@ -204,7 +207,7 @@ mod tests {
                 .as_fault()
                 .unwrap()
                 .0,
-            FaultRecovery::Reset
+            RequiredGpuRecovery::Reset
         );
         assert_eq!(
             xid("145, RLW_REMAP Nonfatal XC0 i0 Link 0").as_fault(),

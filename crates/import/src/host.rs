@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use vgpuctl_agent::reconcile::{self, GpuReport, RunRequest};
+use vgpuctl_agent::reconcile::{self, GpuReconcileReport, ReconcileRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Gpu, Layout, MigDeviceName, ProblemCode, ProblemKind, SchedulerPolicy, Step, Vgpu,
-    VgpuInterface, VgpuParams, comma_separated,
+    Layout, MigDeviceName, ObservedGpu, ProblemCode, ProblemKind, Step, Vgpu, VgpuInterface,
+    VgpuParams, VgpuSchedulerPolicy, comma_separated,
 };
 use vgpuctl_host::{Host, definitions};
 
@@ -15,7 +15,10 @@ use crate::ConfigDraft;
 
 /// Drafts a definition for each of these GPUs that has anything on it, or in its mdevctl
 /// definitions.
-pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> ConfigDraft {
+pub fn from_host<'a>(
+    host: &Host,
+    gpus: impl Iterator<Item = &'a GpuReconcileReport>,
+) -> ConfigDraft {
     let mut draft = ConfigDraft::default();
     for gpu_report in gpus {
         let address = gpu_report.pci_address.to_string();
@@ -43,7 +46,7 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
     let trial = reconcile::run(
         host,
         &Config::from_text(draft.text()),
-        &RunRequest::default(),
+        &ReconcileRequest::default(),
         &|_| {},
     );
     for gpu_report in trial
@@ -86,7 +89,12 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
 
 /// Warns of attributes in mdevctl definitions that the draft does not set. mdevctl would have
 /// written them at each start of the mdev.
-fn warn_of_lost_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut ConfigDraft) {
+fn warn_of_lost_attributes(
+    host: &Host,
+    gpu: &ObservedGpu,
+    layout: &Layout,
+    draft: &mut ConfigDraft,
+) {
     for defined in definitions::read_for_gpu(&host.root, gpu) {
         // The planner chooses the pins.
         let defined_params = defined.params.without_pinned_slot();
@@ -123,7 +131,7 @@ fn count_by_name(names: impl Iterator<Item = String>) -> BTreeMap<String, u32> {
 }
 
 /// Returns the fields of a GPU's definition, and comments to go above them.
-fn definition(gpu: &Gpu, layout: &Layout, draft: &mut ConfigDraft) -> (Value, Vec<String>) {
+fn definition(gpu: &ObservedGpu, layout: &Layout, draft: &mut ConfigDraft) -> (Value, Vec<String>) {
     let mut fields = json!({"pci_address": gpu.address});
     let mut remarks = Vec::from_iter(gpu.shown_model().map(str::to_owned));
     if layout.passthrough {
@@ -180,7 +188,7 @@ fn definition(gpu: &Gpu, layout: &Layout, draft: &mut ConfigDraft) -> (Value, Ve
     }
     let scheduler = layout.scheduler.or(gpu
         .scheduler
-        .filter(|live| live.policy != SchedulerPolicy::BestEffort));
+        .filter(|live| live.policy != VgpuSchedulerPolicy::BestEffort));
     if let Some(scheduler) = scheduler
         && !layout.mig_mode
     {

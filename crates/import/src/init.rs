@@ -3,9 +3,9 @@
 //! Applying it unedited takes nothing from anyone: only a GPU that is empty, or that vgpuctl manages already, is
 //! selected.
 
-use vgpuctl_agent::reconcile::GpuReport;
+use vgpuctl_agent::reconcile::GpuReconcileReport;
 use vgpuctl_core::model::{
-    Gpu, Layout, PciAddress, TypeCatalogue, VgpuInterface, comma_separated, escape_line,
+    Layout, ObservedGpu, PciAddress, TypeCatalogue, VgpuInterface, comma_separated, escape_line,
 };
 use vgpuctl_core::plan::{equal_counts, offered_series};
 use vgpuctl_host::Host;
@@ -29,7 +29,7 @@ const NO_GPU: &str = "# This host has no GPU that vgpuctl can partition. On one 
 #equal_vgpus = 2
 ";
 
-pub fn starter_config(host: &Host, gpu_reports: &[GpuReport]) -> String {
+pub fn starter_config(host: &Host, gpu_reports: &[GpuReconcileReport]) -> String {
     let mut sections = vec![HEADER.to_owned()];
     let mut for_containers = Vec::new();
     for gpu_report in gpu_reports {
@@ -57,8 +57,8 @@ pub fn starter_config(host: &Host, gpu_reports: &[GpuReport]) -> String {
 /// Returns one GPU's part of the config. A GPU that belongs in the pool is added to `for_containers`.
 fn section(
     host: &Host,
-    gpu_report: &GpuReport,
-    gpu: &Gpu,
+    gpu_report: &GpuReconcileReport,
+    gpu: &ObservedGpu,
     for_containers: &mut Vec<PciAddress>,
 ) -> String {
     let observed = &gpu_report.observed;
@@ -117,7 +117,7 @@ fn section(
 }
 
 /// Returns the keys that could say what a GPU holds. Only the first is in force.
-fn layout_choices(gpu: &Gpu, catalogue: &TypeCatalogue) -> String {
+fn layout_choices(gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> String {
     let mut choices = Vec::new();
     let counts = equal_counts(gpu, None);
     if let Some(count) = counts.iter().find(|count| **count > 1).or(counts.first()) {

@@ -18,5 +18,5 @@ pub use ansible::from_ansible;
 pub use draft::ConfigDraft;
 pub use host::from_host;
 pub use init::starter_config;
-pub use nvidia::{NvidiaTool, from_nvidia_tool};
+pub use nvidia::{NvidiaImportFormat, from_nvidia_tool};
 pub use yaml::{YamlText, import_yaml};

@@ -6,20 +6,20 @@ use serde_json::Value;
 use crate::device::Mdev;
 use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
 use crate::scripts::{
-    ActionOutcome, CalloutAction, CalloutCapabilities, CalloutEvent, CalloutScript, ScriptCall,
-    ScriptOutput, ScriptRunner, protocol_word,
+    CalloutAction, CalloutActionOutcome, CalloutCapabilities, CalloutEvent, CalloutInvocation,
+    CalloutOutput, CalloutRunner, CalloutScript, protocol_word,
 };
 
 /// The calls to the callouts for one action on one mdev.
-pub struct CalloutExchange<'a> {
-    scripts: &'a ScriptRunner<'a>,
+pub struct CalloutSession<'a> {
+    scripts: &'a CalloutRunner<'a>,
     device: &'a Mdev,
     /// This callout has taken the device. Until one has, each question goes to all of them.
     chosen: Option<CalloutScript>,
-    state: ActionOutcome,
+    state: CalloutActionOutcome,
 }
 
-fn script_error(reply: &ScriptOutput) -> MdevctlError {
+fn script_error(reply: &CalloutOutput) -> MdevctlError {
     let status = reply
         .status
         .map_or_else(|| "unknown".to_owned(), |status| status.to_string());
@@ -47,13 +47,13 @@ fn check_support(
     Ok(())
 }
 
-impl<'a> CalloutExchange<'a> {
-    pub fn new(scripts: &'a ScriptRunner<'a>, device: &'a Mdev) -> Self {
+impl<'a> CalloutSession<'a> {
+    pub fn new(scripts: &'a CalloutRunner<'a>, device: &'a Mdev) -> Self {
         Self {
             scripts,
             device,
             chosen: scripts.declared_callout(device),
-            state: ActionOutcome::None,
+            state: CalloutActionOutcome::None,
         }
     }
 
@@ -63,8 +63,8 @@ impl<'a> CalloutExchange<'a> {
         event: CalloutEvent,
         action: CalloutAction,
         input: &str,
-    ) -> MdevctlResult<Option<ScriptOutput>> {
-        let call = ScriptCall {
+    ) -> MdevctlResult<Option<CalloutOutput>> {
+        let call = CalloutInvocation {
             device: self.device,
             event,
             action,
@@ -116,9 +116,9 @@ impl<'a> CalloutExchange<'a> {
                 }
                 let outcome = act(&mut self);
                 self.state = if outcome.is_ok() {
-                    ActionOutcome::Success
+                    CalloutActionOutcome::Success
                 } else {
-                    ActionOutcome::Failure
+                    CalloutActionOutcome::Failure
                 };
                 _ = self.ask(CalloutEvent::Post, action, &input);
                 outcome

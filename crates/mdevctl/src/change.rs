@@ -7,11 +7,11 @@ use std::path::Path;
 use uuid::Uuid;
 
 use crate::args::{DefineArgs, ModifyArgs, StartArgs};
-use crate::callouts::CalloutExchange;
+use crate::callouts::CalloutSession;
 use crate::device::Mdev;
 use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
 use crate::scripts::CalloutAction;
-use crate::store::{self, DefinitionFile};
+use crate::store::{self, MdevctlDefinitionPath};
 use crate::{MdevctlContext, guard, listing, managed, sysfs};
 
 impl MdevctlContext<'_> {
@@ -22,9 +22,9 @@ impl MdevctlContext<'_> {
         action: CalloutAction,
         device: &Mdev,
         force: bool,
-        act: impl FnOnce(&mut CalloutExchange<'_>) -> MdevctlResult,
+        act: impl FnOnce(&mut CalloutSession<'_>) -> MdevctlResult,
     ) -> MdevctlResult {
-        CalloutExchange::new(&self.scripts, device).run_with_callouts(action, force, act)?;
+        CalloutSession::new(&self.scripts, device).run_with_callouts(action, force, act)?;
         managed::warn_if_undone(self.host, action, device);
         Ok(())
     }
@@ -96,7 +96,7 @@ pub fn define(context: &MdevctlContext<'_>, arguments: DefineArgs) -> MdevctlRes
             ..Mdev::new(uuid, parent, mdev_type)
         }
     };
-    let file = DefinitionFile::of(root, &device)?;
+    let file = MdevctlDefinitionPath::of(root, &device)?;
     if file.exists() {
         return fail(format!(
             "Device {uuid} on {} already defined",
@@ -219,7 +219,7 @@ pub fn modify(context: &MdevctlContext<'_>, arguments: ModifyArgs) -> MdevctlRes
         device.drop_attribute(index)?;
     }
     let root = &context.host.root;
-    let file = DefinitionFile::of(root, &device)?;
+    let file = MdevctlDefinitionPath::of(root, &device)?;
     context.change(
         CalloutAction::Modify,
         &device,
@@ -258,7 +258,7 @@ fn modify_live(
     {
         return fail("'type' of active and defined mdev does not match");
     }
-    CalloutExchange::new(&context.scripts, &device).modify_live()?;
+    CalloutSession::new(&context.scripts, &device).modify_live()?;
     Ok(device)
 }
 

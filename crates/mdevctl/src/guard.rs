@@ -7,7 +7,7 @@ use uuid::Uuid;
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUseState, Guest, HostProcess, HostUsers, VfioNodes, comma_separated,
+    DeviceRef, DeviceUseState, Guest, HostDeviceUsers, HostProcess, VfioNodes, comma_separated,
 };
 use vgpuctl_host::Host;
 
@@ -22,7 +22,7 @@ pub fn lock_out_guests(
     uuid: Uuid,
     nodes: &VfioNodes,
 ) -> MdevctlResult<Option<Box<dyn Send>>> {
-    let mut usage = HostUsers::default();
+    let mut usage = HostDeviceUsers::default();
     if let Some(group) = &nodes.group {
         match host.kernel.open_group(group) {
             Ok(guard) => return Ok(Some(guard)),

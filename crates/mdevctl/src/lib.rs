@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 use args::{LsmdevArgs, MdevctlVerb};
 use clap::{CommandFactory, Parser};
 use messages::{MdevctlError, MdevctlResult};
-use scripts::ScriptRunner;
+use scripts::CalloutRunner;
 use vgpuctl_host::Host;
 
 pub use args::MdevctlArgs;
@@ -34,7 +34,7 @@ pub use args::MdevctlArgs;
 /// The host and the scripts that every verb works with.
 struct MdevctlContext<'a> {
     host: &'a Host,
-    scripts: ScriptRunner<'a>,
+    scripts: CalloutRunner<'a>,
 }
 
 /// Returns the command lines of `mdevctl` and `lsmdev`.
@@ -72,7 +72,7 @@ pub fn run_if_called() -> Option<u8> {
 pub fn run(host: &Host, simulated: bool, arguments: MdevctlArgs) -> u8 {
     let context = MdevctlContext {
         host,
-        scripts: ScriptRunner::new(host, simulated),
+        scripts: CalloutRunner::new(host, simulated),
     };
     run_verb(&context, arguments.verb)
         .and_then(|text| print(&text))
@@ -83,7 +83,7 @@ pub fn run(host: &Host, simulated: bool, arguments: MdevctlArgs) -> u8 {
 pub fn simulated_output(host: &Host, arguments: MdevctlArgs) -> Option<String> {
     let context = MdevctlContext {
         host,
-        scripts: ScriptRunner::new(host, true),
+        scripts: CalloutRunner::new(host, true),
     };
     run_verb(&context, arguments.verb).ok()
 }

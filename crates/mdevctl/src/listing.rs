@@ -8,10 +8,10 @@ use vgpuctl_core::model::{escape_json, escape_line};
 use vgpuctl_host::Host;
 
 use crate::args::ListArgs;
-use crate::callouts::CalloutExchange;
+use crate::callouts::CalloutSession;
 use crate::device::Mdev;
 use crate::messages::MdevctlResult;
-use crate::store::{self, DefinitionFile};
+use crate::store::{self, MdevctlDefinitionPath};
 use crate::{MdevctlContext, sysfs};
 
 /// Returns the running mdevs, each with its definition's start mode and the attributes that a
@@ -26,15 +26,15 @@ pub fn running(
             && parent.is_none_or(|parent| parent == device.parent)
     };
     let describe = |mut device: Mdev| {
-        let file = DefinitionFile::of(&context.host.root, &device)
+        let file = MdevctlDefinitionPath::of(&context.host.root, &device)
             .ok()
-            .filter(DefinitionFile::exists);
+            .filter(MdevctlDefinitionPath::exists);
         device.auto = file
             .as_ref()
-            .and_then(DefinitionFile::read_or_warn)
+            .and_then(MdevctlDefinitionPath::read_or_warn)
             .is_some_and(|defined| defined.auto);
         // A callout that fails costs the listing only these attributes.
-        let reported = CalloutExchange::new(&context.scripts, &device).attributes();
+        let reported = CalloutSession::new(&context.scripts, &device).attributes();
         _ = reported.and_then(|attributes| device.append_attributes(&attributes));
         (device, file.is_some())
     };

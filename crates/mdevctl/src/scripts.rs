@@ -49,7 +49,7 @@ pub enum CalloutAction {
 
 /// How the action went.
 #[derive(Clone, Copy, Debug)]
-pub enum ActionOutcome {
+pub enum CalloutActionOutcome {
     None,
     Success,
     Failure,
@@ -99,15 +99,15 @@ pub struct CalloutScript {
     pub supports: CalloutCapabilities,
 }
 
-pub struct ScriptCall<'a> {
+pub struct CalloutInvocation<'a> {
     pub device: &'a Mdev,
     pub event: CalloutEvent,
     pub action: CalloutAction,
-    pub state: ActionOutcome,
+    pub state: CalloutActionOutcome,
     pub input: &'a str,
 }
 
-pub struct ScriptOutput {
+pub struct CalloutOutput {
     pub path: PathBuf,
     /// The status is `None` if a signal ended the script.
     pub status: Option<i32>,
@@ -115,7 +115,7 @@ pub struct ScriptOutput {
     stderr: String,
 }
 
-impl ScriptOutput {
+impl CalloutOutput {
     pub fn relay_stderr(&self) {
         if !self.stderr.is_empty() {
             to_stderr(format_args!(
@@ -142,14 +142,14 @@ fn take_output(pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub struct ScriptRunner<'a> {
+pub struct CalloutRunner<'a> {
     host: &'a Host,
     simulated: bool,
     /// This map caches the answers of `declared_callout`, by parent and type.
     declared_cache: RefCell<BTreeMap<(String, String), Option<CalloutScript>>>,
 }
 
-impl<'a> ScriptRunner<'a> {
+impl<'a> CalloutRunner<'a> {
     pub fn new(host: &'a Host, simulated: bool) -> Self {
         Self {
             host,
@@ -164,7 +164,7 @@ impl<'a> ScriptRunner<'a> {
             .collect()
     }
 
-    pub fn run(&self, path: &Path, call: &ScriptCall<'_>) -> io::Result<ScriptOutput> {
+    pub fn run(&self, path: &Path, call: &CalloutInvocation<'_>) -> io::Result<CalloutOutput> {
         let Mdev {
             uuid,
             parent,
@@ -178,7 +178,7 @@ impl<'a> ScriptRunner<'a> {
         let arguments = [
             "-t", mdev_type, "-e", &event, "-a", &action, "-s", &state, "-u", &uuid, "-p", parent,
         ];
-        let reply = |status, stdout: &[u8], stderr: &[u8]| ScriptOutput {
+        let reply = |status, stdout: &[u8], stderr: &[u8]| CalloutOutput {
             path: path.to_owned(),
             status,
             stdout: String::from_utf8_lossy(stdout).into(),
@@ -228,7 +228,10 @@ impl<'a> ScriptRunner<'a> {
 
     /// Returns the replies of the callouts that take the device for theirs. Each callout runs only
     /// when its reply is asked for.
-    pub fn accepting_callouts(&self, call: &ScriptCall<'_>) -> impl Iterator<Item = ScriptOutput> {
+    pub fn accepting_callouts(
+        &self,
+        call: &CalloutInvocation<'_>,
+    ) -> impl Iterator<Item = CalloutOutput> {
         self.paths("callouts").into_iter().filter_map(move |path| {
             let reply = self
                 .run(&path, call)
@@ -260,11 +263,11 @@ impl<'a> ScriptRunner<'a> {
             supports: CalloutCapabilities,
         }
         let input = &json!({"provides": CalloutCapabilities::all()}).to_string();
-        let call = ScriptCall {
+        let call = CalloutInvocation {
             device,
             event: CalloutEvent::Get,
             action: CalloutAction::Capabilities,
-            state: ActionOutcome::None,
+            state: CalloutActionOutcome::None,
             input,
         };
         let (CalloutCapabilitiesReply { supports }, reply) = self
@@ -285,8 +288,8 @@ impl<'a> ScriptRunner<'a> {
         Some(CalloutScript { path, supports })
     }
 
-    pub fn notify(&self, device: &Mdev, action: CalloutAction, state: ActionOutcome) {
-        let call = ScriptCall {
+    pub fn notify(&self, device: &Mdev, action: CalloutAction, state: CalloutActionOutcome) {
+        let call = CalloutInvocation {
             device,
             event: CalloutEvent::Notify,
             action,

@@ -16,13 +16,13 @@ use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
 const MAX_BYTES: u64 = 1 << 20;
 
 /// The file of an mdevctl definition, which may or may not be readable.
-pub struct DefinitionFile {
+pub struct MdevctlDefinitionPath {
     uuid: Uuid,
     pub parent: String,
     path: PathBuf,
 }
 
-impl DefinitionFile {
+impl MdevctlDefinitionPath {
     /// Returns the file in which this mdev's definition is, or would be.
     pub fn of(root: &HostRoot, device: &Mdev) -> MdevctlResult<Self> {
         let parent = device.parent.clone();
@@ -91,7 +91,7 @@ pub fn find(
     root: &HostRoot,
     uuid: Option<Uuid>,
     parent: Option<&str>,
-) -> MdevctlResult<Vec<DefinitionFile>> {
+) -> MdevctlResult<Vec<MdevctlDefinitionPath>> {
     let unlisted = |dir: &Path, error| format!("Unable to read directory {dir:?}: {error}");
     let top = root.path(definitions::DIR);
     let mut found_files = Vec::new();
@@ -111,7 +111,7 @@ pub fn find(
         {
             match files::name_as(&path) {
                 Some(found) if uuid.is_some_and(|uuid| uuid != found) => {}
-                Some(found) => found_files.push(DefinitionFile {
+                Some(found) => found_files.push(MdevctlDefinitionPath {
                     uuid: found,
                     parent: name.clone(),
                     path,
@@ -136,7 +136,7 @@ pub fn read_all(
 ) -> MdevctlResult<Vec<Mdev>> {
     Ok(find(root, uuid, parent)?
         .iter()
-        .filter_map(DefinitionFile::read_or_warn)
+        .filter_map(MdevctlDefinitionPath::read_or_warn)
         .collect())
 }
 
@@ -145,7 +145,7 @@ pub fn read_all(
 pub fn read_named(root: &HostRoot, uuid: Uuid, parent: Option<&str>) -> MdevctlResult<Vec<Mdev>> {
     let read: Vec<_> = find(root, Some(uuid), parent)?
         .iter()
-        .map(DefinitionFile::read)
+        .map(MdevctlDefinitionPath::read)
         .collect();
     if read.iter().all(Result::is_err) {
         return read.into_iter().collect();

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::NovaRelease;
 use vgpuctl_core::model::{
-    Gpu, Problem, ProblemCode, ProblemKind, ResourceClass, Vgpu, VgpuInterface, VgpuTypeId,
+    ObservedGpu, Problem, ProblemCode, ProblemKind, ResourceClass, Vgpu, VgpuInterface, VgpuTypeId,
 };
 
 use crate::nova_conf::{NovaConf, NovaConfSources, RELEASE_MATTERS_MESSAGE};
 
 /// Returns the resource class that Nova gives one vGPU.
-fn class_of(nova_conf: &NovaConf, gpu: &Gpu, vgpu: &Vgpu) -> Option<String> {
+fn class_of(nova_conf: &NovaConf, gpu: &ObservedGpu, vgpu: &Vgpu) -> Option<String> {
     match vgpu.vf.map(|_| gpu.interface) {
         Some(VgpuInterface::Vfio) => {
             let spec = nova_conf.pci.spec_for(vgpu.parent, gpu.address, gpu.id)?;
@@ -30,7 +30,7 @@ fn class_of(nova_conf: &NovaConf, gpu: &Gpu, vgpu: &Vgpu) -> Option<String> {
 pub fn classes_in_use(
     files: Vec<PathBuf>,
     release: Option<NovaRelease>,
-    report: &RunReport,
+    report: &ReconcileReport,
 ) -> Result<(BTreeMap<VgpuTypeId, ResourceClass>, Vec<Problem>), Problem> {
     let nova_conf = NovaConf::load(&NovaConfSources::named(files, Vec::new()), release)
         .map_err(|problem| problem.with_kind(ProblemKind::Invalid))?;

@@ -7,7 +7,7 @@ use serde_json::json;
 use vgpuctl_core::config::{FlavorSettings, NovaSettings};
 use vgpuctl_core::model::{Problem, ProblemCode, VgpuInterface, without_brand};
 
-use crate::offer::{OfferedVgpus, type_trait};
+use crate::offer::{NovaProviderVgpus, type_trait};
 
 /// A Nova flavor. Its fields are arguments of `openstack.cloud.compute_flavor`.
 #[derive(Serialize)]
@@ -22,7 +22,7 @@ pub struct NovaFlavor {
 /// Returns the configured flavors of each type on offer, or one default flavor for a type that has
 /// none.
 pub fn flavors(
-    offers: &[OfferedVgpus],
+    offers: &[NovaProviderVgpus],
     settings: &NovaSettings,
 ) -> (Vec<NovaFlavor>, Vec<Problem>) {
     let mut flavors: Vec<NovaFlavor> = Vec::new();
@@ -78,7 +78,7 @@ pub fn flavors(
 }
 
 fn flavor(
-    offer: &OfferedVgpus,
+    offer: &NovaProviderVgpus,
     configured: &FlavorSettings,
     defaults: &FlavorSettings,
 ) -> NovaFlavor {

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{Problem, ResourceClass, VgpuInterface};
 use vgpuctl_host::{Host, files};
 
-use crate::{LayoutSource, OfferedVgpus};
+use crate::{NovaLayoutChoice, NovaProviderVgpus};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Provider)]
@@ -33,7 +33,7 @@ pub struct ProviderInventory {
 /// Returns the resource providers by name. They have vgpuctl's own traits only if `[nova]` keeps a
 /// provider.yaml.
 pub fn inventory(
-    offers: &[OfferedVgpus],
+    offers: &[NovaProviderVgpus],
     node: &str,
     settings: &NovaSettings,
 ) -> BTreeMap<String, ResourceProvider> {
@@ -72,8 +72,8 @@ pub fn inventory(
 }
 
 /// Renders Nova's provider.yaml.
-pub fn provider_config(offers: &[OfferedVgpus], node: &str) -> String {
-    let entry = |offer: &OfferedVgpus| {
+pub fn provider_config(offers: &[NovaProviderVgpus], node: &str) -> String {
+    let entry = |offer: &NovaProviderVgpus| {
         let name = json!(offer.provider_name(node));
         let traits = offer.traits.join(", ");
         format!(
@@ -119,11 +119,11 @@ pub struct NovaInventory {
 }
 
 impl NovaInventory {
-    pub fn from_report(report: &RunReport, config: &Config, node: &str) -> Self {
+    pub fn from_report(report: &ReconcileReport, config: &Config, node: &str) -> Self {
         let settings = config.settings.nova.clone().unwrap_or_default();
         let (offers, problems) = crate::offers_with_all_problems(
             report,
-            LayoutSource::Live,
+            NovaLayoutChoice::Live,
             &settings,
             &config.problems,
         );

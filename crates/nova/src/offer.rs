@@ -6,19 +6,19 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{
-    DeviceId, GpuRecord, MigProfileName, PciAddress, Problem, ProblemCode, ProblemKind,
+    GpuRecord, MigProfileName, PciAddress, PciDeviceId, Problem, ProblemCode, ProblemKind,
     ResourceClass, TypeCatalogue, Vgpu, VgpuInterface, VgpuType, VgpuTypeId, VgpuTypeRef,
     closest_match, custom_name,
 };
 use vgpuctl_core::plan::nova_objection;
 
 /// A group of vGPUs that Nova sees as one resource provider.
-pub struct OfferedVgpus {
+pub struct NovaProviderVgpus {
     pub gpu: PciAddress,
-    pub device_id: DeviceId,
+    pub device_id: PciDeviceId,
     /// The address of the mdev parent, or under vendor VFIO that of the GPU.
     pub address: PciAddress,
     pub interface: VgpuInterface,
@@ -35,7 +35,7 @@ pub struct OfferedVgpus {
     pub total: u32,
 }
 
-impl OfferedVgpus {
+impl NovaProviderVgpus {
     pub fn provider_name(&self, node: &str) -> String {
         let address = self.address.to_string();
         match self.interface {
@@ -63,7 +63,7 @@ pub fn profile_trait(profile: &MigProfileName) -> String {
 
 /// The choice of which layout of each GPU is offered to Nova.
 #[derive(Clone, Copy, PartialEq)]
-pub enum LayoutSource {
+pub enum NovaLayoutChoice {
     /// The last applied layouts.
     Applied,
     /// The vGPUs of the last applied layouts that exist now.
@@ -75,15 +75,15 @@ pub enum LayoutSource {
 /// Returns what the managed GPUs offer. A GPU that Nova cannot be told of is left out, with a
 /// problem.
 pub fn offers(
-    report: &RunReport,
-    source: LayoutSource,
+    report: &ReconcileReport,
+    source: NovaLayoutChoice,
     settings: &NovaSettings,
-) -> (Vec<OfferedVgpus>, Vec<Problem>) {
+) -> (Vec<NovaProviderVgpus>, Vec<Problem>) {
     let mut problems = Vec::new();
     let candidates = report
         .gpus
         .iter()
-        .filter_map(|gpu_report| GpuToOffer::from_report(gpu_report, source, &mut problems))
+        .filter_map(|gpu_report| GpuForNova::from_report(gpu_report, source, &mut problems))
         .collect();
     let (offers, objections) = group_into_offers(candidates, &report.kept_from_nova(), settings);
     (offers, [problems, objections].concat())
@@ -92,18 +92,18 @@ pub fn offers(
 /// Returns the [`offers`] with every other problem that makes them doubtful. `config_problems` are
 /// the problems outside any definition.
 pub fn offers_with_all_problems(
-    report: &RunReport,
-    source: LayoutSource,
+    report: &ReconcileReport,
+    source: NovaLayoutChoice,
     settings: &NovaSettings,
     config_problems: &[Problem],
-) -> (Vec<OfferedVgpus>, Vec<Problem>) {
+) -> (Vec<NovaProviderVgpus>, Vec<Problem>) {
     let (offers, mut problems) = offers(report, source, settings);
     // A change that is invalid does not alter what exists, and one that is blocked can still be described.
     let matters = |problem: &&Problem| match problem.kind {
         // A failed GPU's devices are known to be withdrawn.
         ProblemKind::Failed => problem.code != ProblemCode::GpuFailed,
         _ => {
-            source == LayoutSource::Planned
+            source == NovaLayoutChoice::Planned
                 && (problem.kind == ProblemKind::Invalid
                     || problem.code == ProblemCode::PlanIncomplete)
         }
@@ -115,7 +115,7 @@ pub fn offers_with_all_problems(
             .chain(config_problems)
             .cloned(),
     );
-    for failure in report.gpus.iter().filter_map(GpuReport::failure) {
+    for failure in report.gpus.iter().filter_map(GpuReconcileReport::failure) {
         problems.push(failure.clone().with_kind(ProblemKind::Warning));
     }
     problems.extend(unknown_type_warnings(report, settings));
@@ -128,19 +128,19 @@ pub fn recorded_offers(
     records: &[GpuRecord],
     withheld: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
-) -> (Vec<OfferedVgpus>, Vec<Problem>) {
+) -> (Vec<NovaProviderVgpus>, Vec<Problem>) {
     let unpooled = records.iter().filter(|record| !record.pooled);
     group_into_offers(
-        unpooled.map(GpuToOffer::from_record).collect(),
+        unpooled.map(GpuForNova::from_record).collect(),
         withheld,
         settings,
     )
 }
 
 /// A GPU with the vGPUs that it is to offer to Nova, taken from a record or from a report.
-struct GpuToOffer<'a> {
+struct GpuForNova<'a> {
     gpu: PciAddress,
-    device_id: DeviceId,
+    device_id: PciDeviceId,
     model: Option<&'a str>,
     interface: VgpuInterface,
     catalogue: Option<&'a TypeCatalogue>,
@@ -149,7 +149,7 @@ struct GpuToOffer<'a> {
     capacity: Option<u32>,
 }
 
-impl<'a> GpuToOffer<'a> {
+impl<'a> GpuForNova<'a> {
     fn from_record(record: &'a GpuRecord) -> Self {
         Self {
             gpu: record.pci_address,
@@ -163,17 +163,18 @@ impl<'a> GpuToOffer<'a> {
     }
 
     fn from_report(
-        gpu_report: &'a GpuReport,
-        source: LayoutSource,
+        gpu_report: &'a GpuReconcileReport,
+        source: NovaLayoutChoice,
         problems: &mut Vec<Problem>,
     ) -> Option<Self> {
-        let leaves_its_pool = source == LayoutSource::Planned && gpu_report.definition.is_some();
+        let leaves_its_pool =
+            source == NovaLayoutChoice::Planned && gpu_report.definition.is_some();
         if gpu_report.pool.is_some() || gpu_report.observed.is_pooled && !leaves_its_pool {
             return None;
         }
         let gpu = gpu_report.observed.gpu.as_ref()?;
         let layout = match &gpu_report.planned {
-            Some(planned) if source == LayoutSource::Planned => planned,
+            Some(planned) if source == NovaLayoutChoice::Planned => planned,
             _ => gpu_report.observed.layout.as_ref()?,
         };
         let count_live = |vgpu: &Vgpu| {
@@ -184,7 +185,7 @@ impl<'a> GpuToOffer<'a> {
         };
         let mut vgpus = layout.vgpus.clone();
         let absent = vgpus.iter().filter(|vgpu| count_live(vgpu) == 0).count();
-        if source != LayoutSource::Planned && absent > 0 {
+        if source != NovaLayoutChoice::Planned && absent > 0 {
             let message = format!("{absent} of the vGPUs of {} do not exist now", gpu.address);
             problems.push(Problem::warning(
                 ProblemCode::VgpusAbsent,
@@ -210,7 +211,7 @@ impl<'a> GpuToOffer<'a> {
                 "compare after the first `apply`",
             ));
         }
-        if source == LayoutSource::Live {
+        if source == NovaLayoutChoice::Live {
             vgpus.retain(|vgpu| count_live(vgpu) > 0);
         }
         let capacity = vgpus.first().and_then(|first| {
@@ -235,7 +236,7 @@ impl<'a> GpuToOffer<'a> {
         vgpus: &[Vgpu],
         vf_interface: Option<VgpuInterface>,
         settings: &NovaSettings,
-    ) -> Option<OfferedVgpus> {
+    ) -> Option<NovaProviderVgpus> {
         let Vgpu {
             parent, type_id, ..
         } = vgpus.first()?;
@@ -260,7 +261,7 @@ impl<'a> GpuToOffer<'a> {
             self.model.map(custom_name),
             profile.map(|profile| profile_trait(&profile.name)),
         ];
-        Some(OfferedVgpus {
+        Some(NovaProviderVgpus {
             gpu: self.gpu,
             device_id: self.device_id,
             address: if vf_interface == Some(VgpuInterface::Vfio) {
@@ -285,10 +286,10 @@ impl<'a> GpuToOffer<'a> {
 }
 
 fn group_into_offers(
-    candidates: Vec<GpuToOffer<'_>>,
+    candidates: Vec<GpuForNova<'_>>,
     withheld: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
-) -> (Vec<OfferedVgpus>, Vec<Problem>) {
+) -> (Vec<NovaProviderVgpus>, Vec<Problem>) {
     let mut offers = Vec::new();
     let mut problems = Vec::new();
     for mut candidate in candidates {
@@ -327,7 +328,7 @@ fn group_into_offers(
 
 /// Warns of each type in `[nova]` that no GPU has. One config may serve hosts with different cards,
 /// so that is no error.
-pub fn unknown_type_warnings(report: &RunReport, settings: &NovaSettings) -> Vec<Problem> {
+pub fn unknown_type_warnings(report: &ReconcileReport, settings: &NovaSettings) -> Vec<Problem> {
     let catalogues = report
         .gpus
         .iter()

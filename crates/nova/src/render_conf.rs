@@ -6,15 +6,15 @@ use serde_json::{Value, json};
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
 use vgpuctl_core::model::{VgpuInterface, VgpuTypeId};
 
-use crate::offer::{OfferedVgpus, type_trait};
+use crate::offer::{NovaProviderVgpus, type_trait};
 
 /// An address at which no device can be: a function of slot 31 on the last bus of the last domain.
 pub const PLACEHOLDER_ADDRESS: &str = "ffff:ff:1f.7";
 
 fn by_type(
-    offers: &[OfferedVgpus],
+    offers: &[NovaProviderVgpus],
     interface: VgpuInterface,
-) -> BTreeMap<&VgpuTypeId, Vec<&OfferedVgpus>> {
+) -> BTreeMap<&VgpuTypeId, Vec<&NovaProviderVgpus>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for offer in offers.iter().filter(|offer| offer.interface == interface) {
         groups.entry(&offer.type_id).or_default().push(offer);
@@ -25,7 +25,7 @@ fn by_type(
 /// Renders the config for nova-compute. If no release is named, the part for mdevs is right on
 /// every release.
 pub fn compute_conf(
-    offers: &[OfferedVgpus],
+    offers: &[NovaProviderVgpus],
     settings: &NovaSettings,
     is_in_placement: bool,
 ) -> String {
@@ -37,7 +37,7 @@ pub fn compute_conf(
 
 /// The sections list only parents that have an mdev, since every empty VF would add capacity that
 /// is not there.
-fn mdev_sections(offers: &[OfferedVgpus], release: Option<NovaRelease>) -> Option<String> {
+fn mdev_sections(offers: &[NovaProviderVgpus], release: Option<NovaRelease>) -> Option<String> {
     let mut types = Vec::new();
     let mut sections = String::new();
     for (id, group) in by_type(offers, VgpuInterface::Mdev) {
@@ -68,7 +68,7 @@ fn mdev_sections(offers: &[OfferedVgpus], release: Option<NovaRelease>) -> Optio
 }
 
 /// Each VF is listed by itself: the GPU's address would take in those that have no type.
-fn pci_sections(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
+fn pci_sections(offers: &[NovaProviderVgpus], settings: &NovaSettings) -> Option<String> {
     let mut specs = String::new();
     for offer in offers
         .iter()
@@ -94,8 +94,8 @@ fn pci_option_line(key: &str, mut value: Value, settings: &NovaSettings) -> Stri
 }
 
 /// Wherever Nova reads an alias that goes by class, it refuses it without `pci_in_placement`.
-fn aliases(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
-    let alias = |offer: &&OfferedVgpus| {
+fn aliases(offers: &[NovaProviderVgpus], settings: &NovaSettings) -> Option<String> {
+    let alias = |offer: &&NovaProviderVgpus| {
         let mut alias =
             json!({"name": offer.type_id, "device_type": "type-VF", "resource_class": offer.class});
         if offer.shares_class {
@@ -112,7 +112,7 @@ fn aliases(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
 }
 
 /// Renders the config for nova-api, nova-scheduler and nova-conductor.
-pub fn controller_conf(offers: &[OfferedVgpus], settings: &NovaSettings) -> String {
+pub fn controller_conf(offers: &[NovaProviderVgpus], settings: &NovaSettings) -> String {
     match aliases(offers, settings) {
         Some(aliases) => format!(
             "# Each alias may stand only once, however many hosts have its type.\n[pci]\n{aliases}\

@@ -6,7 +6,7 @@
 //! of the A40 and of cards with 16, 96 or 141 GB.
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::DeviceId;
+use vgpuctl_core::model::PciDeviceId;
 
 use crate::DriverBranch;
 
@@ -33,11 +33,11 @@ pub const CARD_MODELS: [&str; 14] = [
 const MAX_TIME_SLICED: u32 = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CardModel {
+pub struct SimCardModel {
     pub name: String,
-    pub id: DeviceId,
+    pub id: PciDeviceId,
     #[serde(default)]
-    pub subsystem_id: Option<DeviceId>,
+    pub subsystem_id: Option<PciDeviceId>,
     pub memory_mib: u64,
     pub total_vfs: u16,
     pub vf_offset: u32,
@@ -77,7 +77,7 @@ pub struct SimVgpuType {
     pub slots: Vec<u32>,
 }
 
-impl CardModel {
+impl SimCardModel {
     pub fn type_by_dir(&self, dir: &str) -> Option<&SimVgpuType> {
         self.types.iter().find(|vgpu_type| vgpu_type.dir == dir)
     }
@@ -234,7 +234,7 @@ const TWELVE_UNITS: [MigProfileRow; 11] = [
     (16, 64, 2, 1, 6, &[0, 6]),
 ];
 
-pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
+pub fn card(model: &str, branch: DriverBranch) -> Option<SimCardModel> {
     let base = |name: &str,
                 [device, subsystem]: [u16; 2],
                 gigabytes: u64,
@@ -255,14 +255,14 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
                 memory_mib,
             }
         };
-        CardModel {
+        SimCardModel {
             name: name.to_owned(),
-            id: DeviceId {
-                vendor: DeviceId::NVIDIA,
+            id: PciDeviceId {
+                vendor: PciDeviceId::NVIDIA,
                 device,
             },
-            subsystem_id: Some(DeviceId {
-                vendor: DeviceId::NVIDIA,
+            subsystem_id: Some(PciDeviceId {
+                vendor: PciDeviceId::NVIDIA,
                 device: subsystem,
             }),
             memory_mib: gigabytes * 1024,
@@ -358,7 +358,7 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
             .with_time_sliced_types("NVIDIA A2", "Q", 744, &SIZES_16)
             .with_time_sliced_types("NVIDIA A2", "A", 749, &SIZES_16)
             .with_time_sliced_types("NVIDIA A2", "C", 754, &[4, 8, 16]),
-        "t4" => CardModel {
+        "t4" => SimCardModel {
             sriov: false,
             ..base("Tesla T4", [0x1eb8, 0x12a2], 16, 16, &[])
         }
@@ -368,7 +368,7 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
         .with_time_sliced_types("GRID T4", "A", 225, &SIZES_16)
         .with_time_sliced_types("GRID T4", "Q", 230, &SIZES_16)
         .with_time_sliced_types("GRID T4", "C", 319, &[4, 8, 16]),
-        "v100" => CardModel {
+        "v100" => SimCardModel {
             sriov: false,
             ..base("Tesla V100-PCIE-16GB", [0x1db4, 0x1214], 16, 0, &[])
         }
@@ -385,15 +385,15 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
 }
 
 /// Gives a card what Hopper and later generations have in common.
-fn hopper_or_later(base: CardModel) -> CardModel {
-    CardModel {
+fn hopper_or_later(base: SimCardModel) -> SimCardModel {
+    SimCardModel {
         vf_offset: 2,
         keeps_mig_mode: false,
         ..base
     }
 }
 
-fn h200(base: CardModel) -> CardModel {
+fn h200(base: SimCardModel) -> SimCardModel {
     let mut card = hopper_or_later(base);
     // The sizes are rounded, so dividing the memory by them would not give the maxima.
     let maxima = [
@@ -415,7 +415,7 @@ fn h200(base: CardModel) -> CardModel {
 
 /// Adds the RTX PRO 6000's types. Their ids run upwards through the sizes, and for each size
 /// through the series.
-fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
+fn rtx_pro_6000(base: SimCardModel, branch: DriverBranch) -> SimCardModel {
     const PREFIX: &str = "NVIDIA RTX Pro 6000 Blackwell DC";
     let series_of = |size: u32, is_backed: bool| match size {
         2 if is_backed => "QAB",
@@ -464,7 +464,7 @@ fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
     card
 }
 
-fn gvt_g(base: CardModel) -> CardModel {
+fn gvt_g(base: SimCardModel) -> SimCardModel {
     let vgpu_type = |max: u32| SimVgpuType {
         dir: format!("i915-GVTg_V5_{max}"),
         number: max,
@@ -476,11 +476,11 @@ fn gvt_g(base: CardModel) -> CardModel {
         slot_size: 0,
         slots: Vec::new(),
     };
-    let id = DeviceId {
+    let id = PciDeviceId {
         vendor: 0x8086,
         ..base.id
     };
-    CardModel {
+    SimCardModel {
         id,
         subsystem_id: None,
         sriov: false,

@@ -9,7 +9,7 @@ use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::{SoftwareVersion, files};
 
-use crate::state::{DriverInterface, SimProcess, SimState, SimWorkload, invalid, refused};
+use crate::state::{SimDriverInterface, SimProcess, SimState, SimWorkload, invalid, refused};
 
 pub(super) const MPS_UNIT: &str = "vgpuctl-mps@";
 /// The minors are as in the driver: after two for the host, each GPU has 15 instances, and each
@@ -156,7 +156,7 @@ impl SimState {
             library,
             Some("libcuda.so." | "libnvidia-ml.so." | "libnvidia-ptxjitcompiler.so.")
         );
-        self.flavour == DriverInterface::Compute
+        self.flavour == SimDriverInterface::Compute
             && (is_library
                 || matches!(
                     path,

@@ -7,14 +7,14 @@ use nix::errno::Errno;
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use crate::cards::{CardModel, SimVgpuType};
-use crate::faults::DriverOperationError;
-use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu, default_driver};
+use crate::cards::{SimCardModel, SimVgpuType};
+use crate::faults::SimDriverError;
+use crate::state::{DriverBranch, SimDriverInterface, SimGpu, SimState, SimVgpu, default_driver};
 
-pub(super) type SysfsWriteResult = Result<(), DriverOperationError<Errno>>;
+pub(super) type SysfsWriteResult = Result<(), SimDriverError<Errno>>;
 
-pub(super) fn refuse<T>(errno: Errno) -> Result<T, DriverOperationError<Errno>> {
-    Err(DriverOperationError::Refused(errno))
+pub(super) fn refuse<T>(errno: Errno) -> Result<T, SimDriverError<Errno>> {
+    Err(SimDriverError::Refused(errno))
 }
 
 /// The place of a vGPU on its GPU. A time-sliced vGPU outside mixed-size mode has neither part.
@@ -25,7 +25,7 @@ struct SimVgpuPlacement {
 }
 
 /// Returns the fraction of a GPU that its vGPUs use, as vendors other than NVIDIA count it.
-fn used_fraction(card: &CardModel, gpu: &SimGpu) -> f64 {
+fn used_fraction(card: &SimCardModel, gpu: &SimGpu) -> f64 {
     let types = gpu
         .vgpus
         .iter()
@@ -39,17 +39,17 @@ impl SimState {
         &self,
         gpu: &SimGpu,
         vf: Option<u16>,
-    ) -> Option<DriverInterface> {
+    ) -> Option<SimDriverInterface> {
         let card = self.card(gpu);
         if !card.id.is_nvidia() {
             return (gpu.driver.as_deref() == Some(default_driver(card)) && !card.types.is_empty())
-                .then_some(DriverInterface::Mdev);
+                .then_some(SimDriverInterface::Mdev);
         }
-        if self.flavour == DriverInterface::Compute || !self.types_in.is_zero() {
+        if self.flavour == SimDriverInterface::Compute || !self.types_in.is_zero() {
             return None;
         }
         let Some(vf) = vf else {
-            return (!card.sriov && gpu.is_on_nvidia()).then_some(DriverInterface::Mdev);
+            return (!card.sriov && gpu.is_on_nvidia()).then_some(SimDriverInterface::Mdev);
         };
         let vfs = gpu.vfs.as_ref()?;
         let is_ready =
@@ -258,7 +258,7 @@ impl SimState {
         }
         self.log_change(line);
         if held {
-            Err(DriverOperationError::Hung)
+            Err(SimDriverError::Hung)
         } else {
             Ok(())
         }
@@ -312,13 +312,13 @@ impl SimState {
     pub(super) fn unbind(&mut self, address: PciAddress) -> SysfsWriteResult {
         let passed_through = self.group_of(DeviceRef::Pci(address)).is_some();
         if passed_through && self.record_harm(DeviceRef::Pci(address), "unbound") {
-            return Err(DriverOperationError::Hung);
+            return Err(SimDriverError::Hung);
         }
         for device in self.devices_of(address) {
             self.remove_vgpu(device)?;
         }
         if self.has_client(address) {
-            return Err(DriverOperationError::Hung);
+            return Err(SimDriverError::Hung);
         }
         let Some(gpu) = self.gpus.get(&address) else {
             return refuse(Errno::ENODEV);
@@ -330,7 +330,7 @@ impl SimState {
         let is_held =
             renderer.is_some() || self.is_held_by_modeset(gpu) || self.is_fabric_manager_running();
         if gpu.is_on_nvidia() && is_held {
-            return Err(DriverOperationError::Hung);
+            return Err(SimDriverError::Hung);
         }
         // For other vendors an unbind is a hot-unplug.
         if let Some(process) = renderer {

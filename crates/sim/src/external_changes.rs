@@ -4,7 +4,7 @@
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use crate::state::{DriverInterface, SimState};
+use crate::state::{SimDriverInterface, SimState};
 
 impl SimState {
     /// Makes an mdev wherever `available_instances` says that one fits. `pick` chooses among the places.
@@ -18,7 +18,7 @@ impl SimState {
         let card = self.card(gpu);
         let parents = (0..card.total_vfs.min(8)).map(Some).chain([None]);
         let parents =
-            parents.filter(|vf| self.offered_interface(gpu, *vf) == Some(DriverInterface::Mdev));
+            parents.filter(|vf| self.offered_interface(gpu, *vf) == Some(SimDriverInterface::Mdev));
         let places: Vec<_> = parents
             .flat_map(|vf| card.types.iter().map(move |vgpu_type| (vf, vgpu_type)))
             .filter(|(vf, vgpu_type)| self.available_instances(gpu, *vf, vgpu_type) > 0)

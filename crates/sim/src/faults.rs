@@ -9,7 +9,7 @@ use crate::state::SimState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub enum DriverOperation {
+pub enum SimDriverOperation {
     CreateVgpu,
     RemoveVgpu,
     SetParams,
@@ -47,7 +47,7 @@ pub enum FaultEffect {
 pub struct InjectedFault {
     pub effect: FaultEffect,
     /// The fault applies to this operation, or if `None` to every one that changes something.
-    pub operation: Option<DriverOperation>,
+    pub operation: Option<SimDriverOperation>,
     pub gpu: Option<PciAddress>,
     /// This many matching operations go through first.
     pub after: u32,
@@ -56,7 +56,7 @@ pub struct InjectedFault {
 }
 
 /// The reason why an operation on the simulated driver had no effect.
-pub(super) enum DriverOperationError<E> {
+pub(super) enum SimDriverError<E> {
     /// The driver refused the operation with this error.
     Refused(E),
     Failed,
@@ -68,13 +68,13 @@ impl SimState {
     pub(super) fn take_fault(
         &mut self,
         gpu: PciAddress,
-        operation: DriverOperation,
+        operation: SimDriverOperation,
     ) -> Option<FaultEffect> {
         let mut effect = None;
         for fault in &mut self.faults {
             let is_for_operation = fault
                 .operation
-                .map_or(operation != DriverOperation::Query, |target| {
+                .map_or(operation != SimDriverOperation::Query, |target| {
                     target == operation
                 });
             if !is_for_operation || fault.gpu.is_some_and(|target| target != gpu) {

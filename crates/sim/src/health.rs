@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::PciAddress;
 use vgpuctl_host::ProgramOutput;
 
-use crate::faults::DriverOperationError;
+use crate::faults::SimDriverError;
 use crate::programs::output;
 use crate::setup::NvidiaDrmState;
 use crate::state::{DriverBranch, MAX_LOG_LINES, SimState};
-use crate::{DriverOperation, SimHost};
+use crate::{SimDriverOperation, SimHost};
 
 /// NVIDIA's catalogue asks for a reset after each of these.
 const RESET_XIDS: [u32; 16] = [
@@ -28,7 +28,7 @@ const RECOVERY_ACTIONS: [&str; 5] = [
 /// A way in which a GPU is broken. No guest starts on a broken GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum GpuBreakage {
+pub enum SimGpuFailure {
     UntilReset,
     UntilReboot,
     /// The GPU also answers neither NVML nor a write, until a reboot.
@@ -41,9 +41,9 @@ impl SimState {
     pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
         self.log_xid(gpu, instance, &format!("{code}, simulated"));
         if code == OFF_THE_BUS_XID {
-            self.break_gpu(gpu, GpuBreakage::OffTheBus);
+            self.break_gpu(gpu, SimGpuFailure::OffTheBus);
         } else if RESET_XIDS.contains(&code) {
-            self.break_gpu(gpu, GpuBreakage::UntilReset);
+            self.break_gpu(gpu, SimGpuFailure::UntilReset);
         }
     }
 
@@ -63,13 +63,13 @@ impl SimState {
             self.log_xid(address, None, &format!("154, {text}"));
         }
         match action {
-            1 | 4 => self.break_gpu(address, GpuBreakage::UntilReset),
-            2 => self.break_gpu(address, GpuBreakage::UntilReboot),
+            1 | 4 => self.break_gpu(address, SimGpuFailure::UntilReset),
+            2 => self.break_gpu(address, SimGpuFailure::UntilReboot),
             _ => {}
         }
     }
 
-    pub fn break_gpu(&mut self, address: PciAddress, breakage: GpuBreakage) {
+    pub fn break_gpu(&mut self, address: PciAddress, breakage: SimGpuFailure) {
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.breakage = gpu.breakage.max(Some(breakage));
         }
@@ -98,22 +98,22 @@ impl SimState {
         &mut self,
         address: PciAddress,
         own_clients: usize,
-    ) -> Result<(), DriverOperationError<&'static str>> {
+    ) -> Result<(), SimDriverError<&'static str>> {
         let Some(gpu) = self.gpus.get(&address).filter(|gpu| gpu.is_on_nvidia()) else {
-            return Err(DriverOperationError::Refused("No devices were found"));
+            return Err(SimDriverError::Refused("No devices were found"));
         };
         if own_clients > 0
             || self.is_open(address)
             || gpu.persistence_mode
             || self.setup.nvidia_drm != NvidiaDrmState::Absent
         {
-            return Err(DriverOperationError::Refused("In use by another client"));
+            return Err(SimDriverError::Refused("In use by another client"));
         }
         if gpu.vfs.is_some() || !gpu.vgpus.is_empty() || self.setup.no_gpu_reset {
-            return Err(DriverOperationError::Refused("Not Supported"));
+            return Err(SimDriverError::Refused("Not Supported"));
         }
-        if gpu.breakage > Some(GpuBreakage::UntilReset) {
-            return Err(DriverOperationError::Failed);
+        if gpu.breakage > Some(SimGpuFailure::UntilReset) {
+            return Err(SimDriverError::Failed);
         }
         self.record_container_harm(address, None, "reset");
         let keeps_mig_mode = self.card(&self.gpus[&address]).keeps_mig_mode;
@@ -139,7 +139,7 @@ impl SimHost {
         let address: PciAddress = address.parse().map_err(io::Error::other)?;
         let clients = self.lock().nvml_clients;
         let outcome = match options {
-            ["-r"] => self.run_operation(address, DriverOperation::ResetGpu, |state| {
+            ["-r"] => self.run_operation(address, SimDriverOperation::ResetGpu, |state| {
                 state.reset_gpu(address, clients)
             }),
             ["-pm", mode] => {
@@ -150,21 +150,17 @@ impl SimHost {
                 self.change(set)
                     .ok()
                     .flatten()
-                    .ok_or(DriverOperationError::Failed)
+                    .ok_or(SimDriverError::Failed)
             }
-            _ => Err(DriverOperationError::Refused(
-                "Invalid combination of arguments",
-            )),
+            _ => Err(SimDriverError::Refused("Invalid combination of arguments")),
         };
         match outcome {
             Ok(()) => output(true, "All done.\n"),
-            Err(DriverOperationError::Refused(cause)) => refusal(cause),
+            Err(SimDriverError::Refused(cause)) => refusal(cause),
             // A reset that does nothing cannot be told from one that worked, so none claims success.
-            Err(
-                DriverOperationError::Failed
-                | DriverOperationError::Ignored
-                | DriverOperationError::Hung,
-            ) => refusal("Unknown Error"),
+            Err(SimDriverError::Failed | SimDriverError::Ignored | SimDriverError::Hung) => {
+                refusal("Unknown Error")
+            }
         }
     }
 }

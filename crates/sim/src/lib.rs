@@ -35,19 +35,19 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use faults::DriverOperationError;
+use faults::SimDriverError;
 use storage::SimStateFile;
 use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{Host, HungPrograms};
 
-pub use cards::{CARD_MODELS, CardModel, SimMigProfile, SimVgpuType};
-pub use faults::{DriverOperation, FaultEffect, InjectedFault};
+pub use cards::{CARD_MODELS, SimCardModel, SimMigProfile, SimVgpuType};
+pub use faults::{FaultEffect, InjectedFault, SimDriverOperation};
 pub use guest_files::GuestDeviceNaming;
-pub use health::GpuBreakage;
+pub use health::SimGpuFailure;
 pub use setup::NvidiaDrmState;
 pub use snapshot::snapshot;
-pub use state::{DriverBranch, DriverInterface, SimProcess, SimState, SimWorkload};
+pub use state::{DriverBranch, SimDriverInterface, SimProcess, SimState, SimWorkload};
 
 /// The clock jumps this far when a call hangs, which is past any deadline.
 const HANG_TIME: Duration = Duration::from_secs(2 * 3600);
@@ -171,9 +171,9 @@ impl SimHost {
     fn run_operation<T, E>(
         &self,
         gpu: PciAddress,
-        operation: DriverOperation,
-        edit: impl FnOnce(&mut SimState) -> Result<T, DriverOperationError<E>>,
-    ) -> Result<T, DriverOperationError<E>> {
+        operation: SimDriverOperation,
+        edit: impl FnOnce(&mut SimState) -> Result<T, SimDriverError<E>>,
+    ) -> Result<T, SimDriverError<E>> {
         self.run_call_hook();
         let has_faults = self.view(|state| !state.faults.is_empty());
         let effect = if has_faults {
@@ -183,8 +183,8 @@ impl SimHost {
             None
         };
         match effect {
-            Some(FaultEffect::Fail) => return Err(DriverOperationError::Failed),
-            Some(FaultEffect::Ignore) => return Err(DriverOperationError::Ignored),
+            Some(FaultEffect::Fail) => return Err(SimDriverError::Failed),
+            Some(FaultEffect::Ignore) => return Err(SimDriverError::Ignored),
             Some(FaultEffect::Delay(duration)) => std::thread::sleep(duration),
             Some(FaultEffect::Kill) => {
                 _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL)
@@ -196,21 +196,21 @@ impl SimHost {
             let result = if effect == Some(FaultEffect::Hang)
                 || target.is_some_and(|gpu| gpu.hung.is_some())
             {
-                Err(DriverOperationError::Hung)
-            } else if target.is_some_and(|gpu| gpu.breakage == Some(GpuBreakage::OffTheBus)) {
-                Err(DriverOperationError::Failed)
+                Err(SimDriverError::Hung)
+            } else if target.is_some_and(|gpu| gpu.breakage == Some(SimGpuFailure::OffTheBus)) {
+                Err(SimDriverError::Failed)
             } else {
                 edit(state)
             };
-            if matches!(result, Err(DriverOperationError::Hung))
+            if matches!(result, Err(SimDriverError::Hung))
                 && let Some(gpu) = state.gpus.get_mut(&gpu)
             {
                 gpu.hung.get_or_insert(operation);
             }
             result
         });
-        let result = result.unwrap_or(Err(DriverOperationError::Failed));
-        if matches!(result, Err(DriverOperationError::Hung)) {
+        let result = result.unwrap_or(Err(SimDriverError::Failed));
+        if matches!(result, Err(SimDriverError::Hung)) {
             self.hang();
         }
         result

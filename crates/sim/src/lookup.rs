@@ -2,17 +2,17 @@
 
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use crate::cards::CardModel;
+use crate::cards::SimCardModel;
 use crate::state::{SimGpu, SimProcess, SimState, SimVgpu};
 
 const FIRST_MDEV_GROUP: u32 = 100_000;
 
 impl SimState {
-    pub(super) fn card(&self, gpu: &SimGpu) -> &CardModel {
+    pub(super) fn card(&self, gpu: &SimGpu) -> &SimCardModel {
         &self.cards[&gpu.card]
     }
 
-    pub fn card_at(&self, address: PciAddress) -> &CardModel {
+    pub fn card_at(&self, address: PciAddress) -> &SimCardModel {
         self.card(&self.gpus[&address])
     }
 

@@ -7,10 +7,10 @@ use vgpuctl_core::model::PciAddress;
 use vgpuctl_host::{ProgramOutput, ProgramRunner};
 
 use crate::containers::MPS_UNIT;
-use crate::faults::DriverOperationError;
+use crate::faults::SimDriverError;
 use crate::setup::VARIANT_DRIVER;
-use crate::state::{DriverInterface, SimGpu, SimState, SimVfs};
-use crate::{DriverOperation, HANG_TIME, SimHost};
+use crate::state::{SimDriverInterface, SimGpu, SimSriovState, SimState};
+use crate::{HANG_TIME, SimDriverOperation, SimHost};
 
 const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
 const VF_BINDING: Duration = Duration::from_secs(15);
@@ -31,7 +31,7 @@ impl ProgramRunner for SimHost {
                 .any(|gpu| state.card(gpu).id.is_nvidia());
             match path {
                 SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => {
-                    has_nvidia && state.flavour != DriverInterface::Compute
+                    has_nvidia && state.flavour != SimDriverInterface::Compute
                 }
                 "/usr/bin/nvidia-smi" => has_nvidia,
                 "/usr/bin/podman" => state.setup.podman.is_some(),
@@ -153,23 +153,23 @@ impl SimHost {
     fn sriov_manage(&self, enable: bool, address: PciAddress) -> io::Result<ProgramOutput> {
         let clients = self.lock().nvml_clients;
         let operation = if enable {
-            DriverOperation::EnableVfs
+            SimDriverOperation::EnableVfs
         } else {
-            DriverOperation::DisableVfs
+            SimDriverOperation::DisableVfs
         };
         match self.run_operation(address, operation, |state| {
             state.sriov_manage(enable, address, clients)
         }) {
             // One release reported success when it had made no VFs.
-            Ok(()) | Err(DriverOperationError::Ignored) => output(
+            Ok(()) | Err(SimDriverError::Ignored) => output(
                 true,
                 format!(
                     "{} VFs on {address}\n",
                     if enable { "Enabling" } else { "Disabling" }
                 ),
             ),
-            Err(DriverOperationError::Refused(message)) => output(false, format!("{message}\n")),
-            Err(DriverOperationError::Failed | DriverOperationError::Hung) => {
+            Err(SimDriverError::Refused(message)) => output(false, format!("{message}\n")),
+            Err(SimDriverError::Failed | SimDriverError::Hung) => {
                 output(false, "echo: write error: Cannot allocate memory\n")
             }
         }
@@ -182,8 +182,8 @@ impl SimState {
         enable: bool,
         address: PciAddress,
         own_clients: usize,
-    ) -> Result<(), DriverOperationError<String>> {
-        let refuse = |message: String| Err(DriverOperationError::Refused(message));
+    ) -> Result<(), SimDriverError<String>> {
+        let refuse = |message: String| Err(SimDriverError::Refused(message));
         let is_capable = |gpu: &&SimGpu| self.card(gpu).sriov && !self.setup.display_mode;
         let Some(gpu) = self.gpus.get(&address).filter(is_capable) else {
             return refuse(format!("{address} is not an SR-IOV capable NVIDIA GPU"));
@@ -214,22 +214,21 @@ impl SimState {
         if self.gpus.values().any(|gpu| {
             matches!(
                 gpu.hung,
-                Some(DriverOperation::EnableVfs | DriverOperation::DisableVfs)
+                Some(SimDriverOperation::EnableVfs | SimDriverOperation::DisableVfs)
             )
         }) {
-            return Err(DriverOperationError::Hung);
+            return Err(SimDriverError::Hung);
         }
         let fatal_stage = (self.stranding_runs > 0).then_some(self.stranding_runs % 4);
         self.stranding_runs = self.stranding_runs.saturating_sub(1);
         if fatal_stage != Some(0) {
-            self.unbind(address)
-                .map_err(|_| DriverOperationError::Hung)?;
+            self.unbind(address).map_err(|_| SimDriverError::Hung)?;
         }
         let bound_in = (self.iommu && fatal_stage.is_none()).then_some(VF_BINDING);
-        let vfs = enable.then(|| SimVfs {
+        let vfs = enable.then(|| SimSriovState {
             bound_in,
             too_early: !self.types_in.is_zero() || self.manager_down,
-            ..SimVfs::default()
+            ..SimSriovState::default()
         });
         if let Some(gpu) = self.gpus.get_mut(&address) {
             match fatal_stage {

@@ -19,7 +19,7 @@ const DETACHES_DRM: SoftwareVersion = SoftwareVersion::new(580, 105, 8);
 /// The simulated host's settings and installed programs, all of which outlast a reboot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct SimHostSetup {
+pub struct SimPersistentSettings {
     /// The driver has this full version, in place of the usual one of its branch.
     pub driver_release: Option<String>,
     /// Opening NVML takes this long for each GPU that is neither in use nor in persistence mode.

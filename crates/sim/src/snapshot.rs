@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use strum::VariantArray;
 use vgpuctl_core::model::{
-    DeviceRef, Gpu, HostUsers, MigProfile, Problem, ProblemCode, SchedulerPolicy, TypeCatalogue,
-    VgpuInterface,
+    DeviceRef, HostDeviceUsers, MigProfile, ObservedGpu, Problem, ProblemCode, TypeCatalogue,
+    VgpuInterface, VgpuSchedulerPolicy,
 };
 use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::{Host, files};
 
-use crate::cards::{CardModel, SimMigProfile, SimVgpuType};
+use crate::cards::{SimCardModel, SimMigProfile, SimVgpuType};
 use crate::state::{
-    DriverBranch, DriverInterface, SimComputeInstance, SimGuest, SimMigInstance, SimProcess,
-    SimState, SimVfs, SimVgpu,
+    DriverBranch, SimComputeInstance, SimDriverInterface, SimGuest, SimMigInstance, SimProcess,
+    SimSriovState, SimState, SimVgpu,
 };
 use crate::{GuestDeviceNaming, SimHost, nvml};
 
@@ -25,8 +25,8 @@ const MAX_COPIED_BYTES: u64 = 4 << 20;
 /// name and the devices of each domain are taken, since the rest can hold passwords.
 pub fn snapshot(
     host: &Host,
-    gpus: &[Gpu],
-    usage: &HostUsers,
+    gpus: &[ObservedGpu],
+    usage: &HostDeviceUsers,
     dir: &Path,
 ) -> Result<Vec<Problem>, Problem> {
     let version = host
@@ -36,7 +36,7 @@ pub fn snapshot(
     let major = version
         .split_whitespace()
         .find_map(|word| word.split_once('.')?.0.parse::<u32>().ok());
-    let is_vgpu_host = |gpu: &&Gpu| {
+    let is_vgpu_host = |gpu: &&ObservedGpu| {
         gpu.id.is_nvidia()
             && gpu
                 .catalogue
@@ -45,11 +45,11 @@ pub fn snapshot(
     };
     let vgpu_hosts = || gpus.iter().filter(is_vgpu_host);
     let flavour = if vgpu_hosts().any(|gpu| gpu.interface == VgpuInterface::Vfio) {
-        DriverInterface::Vfio
+        SimDriverInterface::Vfio
     } else if vgpu_hosts().next().is_some() {
-        DriverInterface::Mdev
+        SimDriverInterface::Mdev
     } else {
-        DriverInterface::Compute
+        SimDriverInterface::Compute
     };
     let branch = match major {
         Some(..550) => DriverBranch::R535,
@@ -113,7 +113,7 @@ fn copy_config_files(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Prob
     }
 }
 
-fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
+fn capture_card(gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> SimCardModel {
     let memory_mib = catalogue.memory_mib.unwrap_or(1024);
     let mut profiles: Vec<SimMigProfile> = Vec::new();
     for profile in &catalogue.profiles {
@@ -152,7 +152,7 @@ fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
             slot_size: vgpu_type.slots.first().map_or(0, |slot| slot.size),
             slots: vgpu_type.slots.iter().map(|slot| slot.start).collect(),
         });
-    CardModel {
+    SimCardModel {
         name: gpu.model.clone().unwrap_or_else(|| gpu.id.to_string()),
         id: gpu.id,
         subsystem_id: gpu.subsystem_id,
@@ -195,7 +195,7 @@ fn profile_indexes(profile: &MigProfile) -> Vec<u32> {
         .collect()
 }
 
-fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
+fn capture_gpu(state: &mut SimState, gpu: &ObservedGpu) -> Result<(), Problem> {
     let catalogue = gpu.catalogue.clone().unwrap_or_default();
     let card = capture_card(gpu, &catalogue);
     state.add_card(&gpu.address.to_string(), card.clone(), gpu.address)?;
@@ -296,7 +296,7 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
         .filter(|vf| !vf.ready)
         .map(|vf| vf.index.0)
         .collect();
-    sim_gpu.vfs = (!gpu.vfs.is_empty()).then_some(SimVfs {
+    sim_gpu.vfs = (!gpu.vfs.is_empty()).then_some(SimSriovState {
         bound_in: Some(Duration::ZERO),
         too_early: false,
         wedged,
@@ -308,7 +308,7 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
     sim_gpu.vgpus = vgpus;
     if let Some(scheduler) = gpu.scheduler {
         let number = (1..)
-            .zip(SchedulerPolicy::VARIANTS.iter().copied())
+            .zip(VgpuSchedulerPolicy::VARIANTS.iter().copied())
             .find(|(_, policy)| *policy == scheduler.policy)
             .map_or(1, |(number, _)| number);
         sim_gpu.scheduler = (
@@ -321,7 +321,7 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
     Ok(())
 }
 
-fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
+fn capture_users(state: &mut SimState, gpus: &[ObservedGpu], usage: &HostDeviceUsers) {
     for domain in usage
         .claims
         .all()

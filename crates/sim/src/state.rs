@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode, comma_separated};
 
-use crate::cards::{self, CARD_MODELS, CardModel};
+use crate::cards::{self, CARD_MODELS, SimCardModel};
 use crate::containers::SimContainer;
-use crate::setup::SimHostSetup;
-use crate::{DriverOperation, GpuBreakage, GuestDeviceNaming, InjectedFault};
+use crate::setup::SimPersistentSettings;
+use crate::{GuestDeviceNaming, InjectedFault, SimDriverOperation, SimGpuFailure};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
 /// Each GPU has this many IOMMU group numbers, for itself and its VFs.
@@ -20,7 +20,7 @@ const DEFAULT_SCHEDULER: (u32, Option<u32>) = (1, None);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum DriverInterface {
+pub enum SimDriverInterface {
     /// The vGPU host driver, with mediated devices
     Mdev,
     /// The vGPU host driver, with NVIDIA's vendor VFIO framework
@@ -55,9 +55,9 @@ pub enum DriverBranch {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SimState {
     pub hostname: String,
-    pub flavour: DriverInterface,
+    pub flavour: SimDriverInterface,
     pub branch: DriverBranch,
-    pub(super) cards: BTreeMap<String, CardModel>,
+    pub(super) cards: BTreeMap<String, SimCardModel>,
     pub gpus: BTreeMap<PciAddress, SimGpu>,
     pub guests: BTreeMap<String, SimGuest>,
     pub processes: Vec<SimProcess>,
@@ -104,7 +104,7 @@ pub struct SimState {
     #[serde(default)]
     pub(super) variant_loaded: bool,
     #[serde(default)]
-    pub setup: SimHostSetup,
+    pub setup: SimPersistentSettings,
     /// These NVML queries answer UNKNOWN.
     #[serde(default)]
     pub failing_calls: BTreeSet<String>,
@@ -138,19 +138,19 @@ pub struct SimGpu {
     pub unbind_locked: bool,
     pub mig_mode: bool,
     pub mig_pending: bool,
-    pub vfs: Option<SimVfs>,
+    pub vfs: Option<SimSriovState>,
     pub instances: Vec<SimMigInstance>,
     pub mixed_size: bool,
     /// The pair is the policy's number, and the time slice in nanoseconds if one was set.
     pub scheduler: (u32, Option<u32>),
     pub vgpus: Vec<SimVgpu>,
     /// The GPU is stuck in this operation.
-    pub hung: Option<DriverOperation>,
+    pub hung: Option<SimDriverOperation>,
     /// The driver asks for this recovery action, by NVML's numbers, of which 0 is none.
     #[serde(default)]
     pub recovery_action: u32,
     #[serde(default)]
-    pub breakage: Option<GpuBreakage>,
+    pub breakage: Option<SimGpuFailure>,
     /// The GPU has an NVLink that is up.
     #[serde(default)]
     pub nvlink: bool,
@@ -178,7 +178,7 @@ impl SimGpu {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SimVfs {
+pub struct SimSriovState {
     /// The VFs bind to the driver after this much more time, or never if it is `None`.
     pub(super) bound_in: Option<Duration>,
     /// The VFs were enabled before the driver had its types, so they offer none.
@@ -280,7 +280,7 @@ pub(super) fn refused(message: impl Into<String>, remedy: &str) -> Problem {
 }
 
 impl SimState {
-    pub fn new(flavour: DriverInterface, branch: DriverBranch) -> Self {
+    pub fn new(flavour: SimDriverInterface, branch: DriverBranch) -> Self {
         Self {
             hostname: "gpu01".into(),
             flavour,
@@ -308,7 +308,7 @@ impl SimState {
             node_reloads: BTreeMap::new(),
             uvm_unloaded: true,
             variant_loaded: false,
-            setup: SimHostSetup::default(),
+            setup: SimPersistentSettings::default(),
             failing_calls: BTreeSet::new(),
             hung_programs: BTreeSet::new(),
             stranding_runs: 0,
@@ -335,10 +335,10 @@ impl SimState {
     pub(super) fn add_card(
         &mut self,
         key: &str,
-        card: CardModel,
+        card: SimCardModel,
         address: PciAddress,
     ) -> Result<(), Problem> {
-        let last_function = |address: PciAddress, card: &CardModel| match card.total_vfs {
+        let last_function = |address: PciAddress, card: &SimCardModel| match card.total_vfs {
             0 => Some(address),
             total => address.offset(card.vf_offset + u32::from(total - 1) * card.vf_stride),
         };
@@ -394,7 +394,7 @@ impl SimState {
 
     /// Says whether every card and type that a stored state names is described in it.
     pub(super) fn has_valid_references(&self) -> bool {
-        let types_exist = |gpu: &SimGpu, card: &CardModel| {
+        let types_exist = |gpu: &SimGpu, card: &SimCardModel| {
             gpu.vgpus
                 .iter()
                 .all(|vgpu| card.type_by_dir(&vgpu.kind).is_some())
@@ -437,7 +437,7 @@ impl SimState {
             if was_loading && self.driver_in.is_zero() && gpu.driver_override.is_none() {
                 gpu.driver.get_or_insert_with(|| "nvidia".into());
             }
-            if let Some(SimVfs {
+            if let Some(SimSriovState {
                 bound_in: Some(left),
                 ..
             }) = &mut gpu.vfs
@@ -451,7 +451,7 @@ impl SimState {
     }
 }
 
-pub(super) fn default_driver(card: &CardModel) -> &'static str {
+pub(super) fn default_driver(card: &SimCardModel) -> &'static str {
     if card.id.is_nvidia() {
         "nvidia"
     } else {

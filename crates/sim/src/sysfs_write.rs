@@ -5,10 +5,10 @@ use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
 use crate::driver::{SysfsWriteResult, refuse};
-use crate::faults::DriverOperationError;
+use crate::faults::SimDriverError;
 use crate::state::{SimState, default_driver};
 use crate::sysfs::path_parts;
-use crate::{DriverOperation, SimHost};
+use crate::{SimDriverOperation, SimHost};
 
 /// Parses a number of any base as the kernel does: `0x10` and `020` are 16.
 fn parse_kernel_number(text: &str) -> Result<u64, Errno> {
@@ -59,38 +59,38 @@ impl SimHost {
                             .get(..36)
                             .and_then(|uuid| Uuid::try_parse(uuid).ok())
                             .ok_or(Errno::EINVAL)?;
-                        self.run_operation(gpu, DriverOperation::CreateVgpu, |state| {
+                        self.run_operation(gpu, SimDriverOperation::CreateVgpu, |state| {
                             state.create_vgpu(parent, dir, Some(uuid))
                         })
                     }
                     [_, "remove"] if parse_kernel_number(text)? == 0 => Ok(()),
                     [uuid, "remove"] => {
                         let device = mdev(uuid)?;
-                        self.run_operation(gpu, DriverOperation::RemoveVgpu, |state| {
+                        self.run_operation(gpu, SimDriverOperation::RemoveVgpu, |state| {
                             state.remove_vgpu(device)
                         })
                     }
                     ["nvidia", "current_vgpu_type"] => match number()? {
-                        0 => self.run_operation(gpu, DriverOperation::RemoveVgpu, |state| {
+                        0 => self.run_operation(gpu, SimDriverOperation::RemoveVgpu, |state| {
                             state.clear_type(parent)
                         }),
-                        id => self.run_operation(gpu, DriverOperation::CreateVgpu, |state| {
+                        id => self.run_operation(gpu, SimDriverOperation::CreateVgpu, |state| {
                             state.set_type(parent, id)
                         }),
                     },
                     ["nvidia", "vgpu_params"] => {
-                        self.run_operation(gpu, DriverOperation::SetParams, |state| {
+                        self.run_operation(gpu, SimDriverOperation::SetParams, |state| {
                             state.set_params(DeviceRef::Pci(parent), text)
                         })
                     }
                     [uuid, "nvidia", "vgpu_params"] => {
                         let device = mdev(uuid)?;
-                        self.run_operation(gpu, DriverOperation::SetParams, |state| {
+                        self.run_operation(gpu, SimDriverOperation::SetParams, |state| {
                             state.set_params(device, text)
                         })
                     }
                     ["driver_override"] if gpu == parent => {
-                        self.run_operation(gpu, DriverOperation::Bind, |state| {
+                        self.run_operation(gpu, SimDriverOperation::Bind, |state| {
                             let name = text.trim_end_matches('\n');
                             if let Some(gpu) = state.gpus.get_mut(&gpu) {
                                 gpu.driver_override = (!name.is_empty()).then(|| name.to_owned());
@@ -108,26 +108,26 @@ impl SimHost {
             }
             ["sys", "bus", "pci", "drivers", driver, "bind"] => {
                 let (gpu, function) = locate_function(text)?;
-                self.run_operation(gpu, DriverOperation::Bind, |state| {
+                self.run_operation(gpu, SimDriverOperation::Bind, |state| {
                     state.bind(function, Some(driver))
                 })
             }
             ["sys", "bus", "pci", "drivers_probe"] => {
                 let (gpu, function) = locate_function(text)?;
-                self.run_operation(gpu, DriverOperation::Bind, |state| {
+                self.run_operation(gpu, SimDriverOperation::Bind, |state| {
                     state.bind(function, None)
                 })
             }
             ["sys", "bus", "pci", "drivers", driver, "unbind"] => {
                 let (gpu, function) = locate_function(text)?;
                 let clients = self.lock().nvml_clients;
-                self.run_operation(gpu, DriverOperation::Unbind, |state| {
+                self.run_operation(gpu, SimDriverOperation::Unbind, |state| {
                     match state.locate_function(function) {
                         Some((_, sim_gpu, vf)) if sim_gpu.driver_of(vf) != Some(driver) => {
                             refuse(Errno::ENODEV)
                         }
                         Some((_, _, None)) if clients > 0 && driver == "nvidia" => {
-                            Err(DriverOperationError::Hung)
+                            Err(SimDriverError::Hung)
                         }
                         Some((_, _, None)) => state.unbind(gpu),
                         _ => state.unbind_vf(function),
@@ -139,7 +139,7 @@ impl SimHost {
                 let wanted = number()? != 0;
                 let clients = self.lock().nvml_clients;
                 // A refusal gives no error.
-                self.run_operation(gpu, DriverOperation::Unbind, |state| {
+                self.run_operation(gpu, SimDriverOperation::Unbind, |state| {
                     let granted = wanted
                         && clients == 0
                         && !state.is_open(gpu)
@@ -153,10 +153,10 @@ impl SimHost {
             _ => refuse(Errno::EACCES),
         };
         match outcome {
-            Ok(()) | Err(DriverOperationError::Ignored) => Ok(()),
-            Err(DriverOperationError::Refused(errno)) => Err(errno),
-            Err(DriverOperationError::Failed) => Err(Errno::EIO),
-            Err(DriverOperationError::Hung) => Err(Errno::ETIMEDOUT),
+            Ok(()) | Err(SimDriverError::Ignored) => Ok(()),
+            Err(SimDriverError::Refused(errno)) => Err(errno),
+            Err(SimDriverError::Failed) => Err(Errno::EIO),
+            Err(SimDriverError::Hung) => Err(Errno::ETIMEDOUT),
         }
     }
 }

@@ -7,9 +7,9 @@ use nix::errno::Errno;
 use vgpuctl_core::model::{DeviceRef, PciAddress, SliceRange};
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::nvml::NvmlCode;
-use vgpuctl_host::{Kernel, Nvml, ProgramRunner};
+use vgpuctl_host::{KernelAccess, Nvml, ProgramRunner};
 
-use crate::{DriverBranch, DriverInterface, SimHost, SimProcess, SimState};
+use crate::{DriverBranch, SimDriverInterface, SimHost, SimProcess, SimState};
 
 const GPU: &str = "/sys/bus/pci/devices/0000:17:00.0";
 const UUID: &str = "11111111-1111-1111-1111-111111111111";
@@ -18,7 +18,7 @@ fn gpu() -> PciAddress {
     "0000:17:00.0".parse().unwrap()
 }
 
-fn sim_host(model: &str, flavour: DriverInterface) -> (tempfile::TempDir, SimHost) {
+fn sim_host(model: &str, flavour: SimDriverInterface) -> (tempfile::TempDir, SimHost) {
     let dir = tempfile::tempdir().unwrap();
     let mut state = SimState::new(flavour, DriverBranch::R580);
     state.add_gpu(model, gpu()).unwrap();
@@ -60,7 +60,7 @@ fn create_mdev(sim: &SimHost, vf: u32, type_id: u32, uuid: &str) -> Option<Errno
 
 #[test]
 fn vfs_come_only_through_the_script_and_only_with_nvml_closed() {
-    let (_dir, sim) = sim_host("a40", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a40", SimDriverInterface::Mdev);
     let write = |count| errno(sim.write(&format!("{GPU}/sriov_numvfs"), count));
     assert_eq!(
         [write("0"), write("32"), write("33")],
@@ -78,7 +78,7 @@ fn vfs_come_only_through_the_script_and_only_with_nvml_closed() {
 
 #[test]
 fn vfs_enabled_before_the_types_are_loaded_never_offer_any() {
-    let (_dir, sim) = sim_host("a40", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a40", SimDriverInterface::Mdev);
     sim.change(|state| state.types_in = Duration::from_secs(1))
         .unwrap();
     sriov_manage(&sim, "-e");
@@ -87,7 +87,7 @@ fn vfs_enabled_before_the_types_are_loaded_never_offer_any() {
 
 #[test]
 fn every_vf_offers_the_whole_card_until_one_takes_it() {
-    let (_dir, sim) = sim_host("a100-80gb", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a100-80gb", SimDriverInterface::Mdev);
     sriov_manage(&sim, "-e");
     let available = |type_id| {
         sim.read(&vf_path(
@@ -112,7 +112,7 @@ fn every_vf_offers_the_whole_card_until_one_takes_it() {
 
 #[test]
 fn removing_a_held_mdev_hangs_and_is_recorded_as_harm() {
-    let (dir, sim) = sim_host("a40", DriverInterface::Mdev);
+    let (dir, sim) = sim_host("a40", SimDriverInterface::Mdev);
     sriov_manage(&sim, "-e");
     create_mdev(&sim, 0, 565, UUID);
     let device = DeviceRef::Mdev(UUID.parse().unwrap());
@@ -134,7 +134,7 @@ fn removing_a_held_mdev_hangs_and_is_recorded_as_harm() {
 
 #[test]
 fn vendor_vfio_has_the_driver_s_bytes_and_errors() {
-    let (_dir, sim) = sim_host("l40s", DriverInterface::Vfio);
+    let (_dir, sim) = sim_host("l40s", SimDriverInterface::Vfio);
     sriov_manage(&sim, "-e");
     let set = |vf, id| errno(sim.write(&vf_path(vf, "nvidia/current_vgpu_type"), id));
     assert!(!sim.exists("/sys/bus/mdev"));
@@ -163,7 +163,7 @@ fn vendor_vfio_has_the_driver_s_bytes_and_errors() {
 
 #[test]
 fn a_mig_mode_change_can_succeed_and_stay_pending() {
-    let (_dir, sim) = sim_host("a30", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a30", SimDriverInterface::Mdev);
     let monitor = SimProcess {
         name: "monitor".into(),
         client_of: Some(gpu()),
@@ -187,7 +187,7 @@ fn a_mig_mode_change_can_succeed_and_stay_pending() {
 
 #[test]
 fn the_script_destroys_instances_and_a_vgpu_takes_the_lowest_numbered_one() {
-    let (_dir, sim) = sim_host("a100-80gb", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a100-80gb", SimDriverInterface::Mdev);
     let make = |start| {
         sim.open(gpu())
             .unwrap()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::cards::{CardModel, SimMigProfile, SimVgpuType};
+use crate::cards::{SimCardModel, SimMigProfile, SimVgpuType};
 use crate::state::{SimGpu, SimState};
 
 const MAX_GPUS: usize = 256;
@@ -41,7 +41,7 @@ fn is_valid_type(vgpu_type: &SimVgpuType) -> bool {
         && vgpu_type.slots.len() <= MAX_COUNT as usize
 }
 
-fn is_valid_card(card: &CardModel) -> bool {
+fn is_valid_card(card: &SimCardModel) -> bool {
     card.memory_mib <= u32::MAX.into()
         && card.total_vfs <= MAX_VFS
         && card.vf_offset <= 0xffff

@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use vgpuctl_agent::database::Database;
 use vgpuctl_api::client::{self, Method, require_daemon};
-use vgpuctl_api::pool::{DeviceResource, PoolGpu, PoolGpuList, PoolList, PoolResource};
+use vgpuctl_api::pool::{DeviceResource, PoolGpu, PoolGpuList, PoolList, PoolSummary};
 use vgpuctl_api::request::RequestList;
 use vgpuctl_api::share::{ShareList, ShareResource};
 use vgpuctl_core::config::Config;
@@ -53,7 +53,7 @@ pub enum PoolVerb {
 
 /// Which devices are wanted.
 #[derive(Args)]
-pub struct DeviceOptions {
+pub struct PoolDeviceOptions {
     /// [default: the first of yours that has room]
     #[arg(long)]
     pool: Option<ObjectName>,
@@ -71,7 +71,7 @@ pub struct DeviceOptions {
     model: Option<String>,
 }
 
-impl DeviceOptions {
+impl PoolDeviceOptions {
     fn add_to(&self, mut fields: Value) -> Value {
         fields["pool"] = json!(self.pool);
         fields["size"] = json!(self.size);
@@ -169,7 +169,7 @@ impl PoolVerb {
     }
 }
 
-fn summary(pool: &PoolResource) -> String {
+fn summary(pool: &PoolSummary) -> String {
     let mut text = format!(
         "{}, {} of {} taken",
         plural(pool.gpus.len(), "GPU"),
@@ -247,7 +247,7 @@ fn gpu_text(gpu: &PoolGpu) -> String {
 /// The pools, with the shares and the first of the requests that the user may see.
 #[derive(Clone, Default)]
 pub struct PoolOverview {
-    pub pools: Vec<PoolResource>,
+    pub pools: Vec<PoolSummary>,
     pub shares: Vec<ShareResource>,
     pub text: String,
     /// These are what the daemon says of its pools, or why it says nothing.
@@ -263,7 +263,7 @@ impl PoolOverview {
                 &format!("/v1/requests?limit={REQUESTS_IN_STATUS}"),
             ))?;
             let ShareList { shares } = require_daemon(client::get(root, "/v1/shares"))?;
-            let with_requests = |pool: &PoolResource| {
+            let with_requests = |pool: &PoolSummary| {
                 let rows: Vec<_> = requests
                     .iter()
                     .filter(|request| request.pool == pool.name)

@@ -6,7 +6,7 @@ use vgpuctl_api::client::{self, Method, require_daemon};
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, comma_separated, short_name};
 use vgpuctl_core::paths::HostRoot;
 
-use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
+use super::{PoolDeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{
     BOLD, GREEN, RED, VerbOutput, YELLOW, escape_controls, format_problem, paint, print_note,
 };
@@ -26,7 +26,7 @@ pub enum PartitionVerb {
     Create {
         name: ObjectName,
         #[command(flatten)]
-        wanted: DeviceOptions,
+        wanted: PoolDeviceOptions,
         /// A device on this GPU or VF, of TYPE or else of --type; may be repeated
         #[arg(long = "device", value_name = "ADDRESS[=TYPE]", conflicts_with_all = ["memory", "model"])]
         devices: Vec<String>,

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use vgpuctl_agent::pool::DeviceSpec;
+use vgpuctl_agent::pool::DeviceRequirements;
 use vgpuctl_agent::pool::admission::MAX_OPEN_REQUESTS;
 use vgpuctl_api::client::{self, Method, require_daemon};
 use vgpuctl_api::request::{RequestList, RequestResource};
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, RequestState, short_name};
 use vgpuctl_core::paths::HostRoot;
 
-use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
+use super::{PoolDeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{BOLD, VerbOutput, escape_controls, format_problem, paint, print_note};
 
 pub const HEADER: [&str; 7] = [
@@ -35,7 +35,7 @@ pub enum RequestVerb {
         #[arg(long)]
         template: Option<ObjectName>,
         #[command(flatten)]
-        wanted: DeviceOptions,
+        wanted: PoolDeviceOptions,
         #[command(flatten)]
         terms: RequestOptions,
         /// Return only once it holds its devices
@@ -222,7 +222,7 @@ pub(super) fn row(request: &RequestResource) -> Vec<String> {
             .first()
             .map(|device| short_name(&device.type_name).to_owned());
     }
-    let spec = DeviceSpec {
+    let spec = DeviceRequirements {
         size: request.size,
         type_name,
         model: request.model.clone(),

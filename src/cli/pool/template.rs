@@ -8,7 +8,7 @@ use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 use vgpuctl_core::paths::HostRoot;
 
 use super::request::RequestOptions;
-use super::{DeviceOptions, VerbResult, table_or};
+use super::{PoolDeviceOptions, VerbResult, table_or};
 use crate::cli::output::VerbOutput;
 
 #[derive(Subcommand)]
@@ -30,7 +30,7 @@ pub enum TemplateVerb {
 pub struct TemplateOptions {
     name: ObjectName,
     #[command(flatten)]
-    wanted: DeviceOptions,
+    wanted: PoolDeviceOptions,
     #[command(flatten)]
     terms: RequestOptions,
 }

@@ -5,26 +5,26 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths::HostRoot;
-use vgpuctl_sim::{DriverOperation, FaultEffect, InjectedFault, SimState};
+use vgpuctl_sim::{FaultEffect, InjectedFault, SimDriverOperation, SimState};
 
 use super::instance_at;
 
 #[derive(Subcommand)]
-pub enum FaultVerb {
+pub enum SimFaultVerb {
     /// An operation fails
-    Fail(FaultTrigger),
+    Fail(SimFaultTriggerOptions),
     /// An operation reports success, and does nothing
-    Ignore(FaultTrigger),
+    Ignore(SimFaultTriggerOptions),
     /// An operation never returns, and its GPU answers nothing until a reboot
-    Hang(FaultTrigger),
+    Hang(SimFaultTriggerOptions),
     /// The process that makes an operation gets SIGKILL
-    Kill(FaultTrigger),
+    Kill(SimFaultTriggerOptions),
     /// An operation takes real time
     Delay {
         #[arg(value_parser = humantime::parse_duration)]
         time: Duration,
         #[command(flatten)]
-        trigger: FaultTrigger,
+        trigger: SimFaultTriggerOptions,
     },
     /// sriov-manage dies halfway, and leaves the GPU without its driver
     Strand {
@@ -97,9 +97,9 @@ pub enum FaultVerb {
 }
 
 #[derive(Args)]
-pub struct FaultTrigger {
+pub struct SimFaultTriggerOptions {
     /// [default: any that changes something]
-    operation: Option<DriverOperation>,
+    operation: Option<SimDriverOperation>,
     /// Only on this GPU
     #[arg(long, value_name = "ADDRESS")]
     gpu: Option<PciAddress>,
@@ -122,8 +122,8 @@ fn require_gpu(state: &SimState, address: PciAddress) -> Result<(), Problem> {
     ))
 }
 
-pub fn inject(state: &mut SimState, root: &HostRoot, fault: &FaultVerb) -> Result<(), Problem> {
-    let mut add = |effect: FaultEffect, trigger: &FaultTrigger| {
+pub fn inject(state: &mut SimState, root: &HostRoot, fault: &SimFaultVerb) -> Result<(), Problem> {
+    let mut add = |effect: FaultEffect, trigger: &SimFaultTriggerOptions| {
         if let Some(gpu) = trigger.gpu {
             require_gpu(state, gpu)?;
         }
@@ -138,52 +138,52 @@ pub fn inject(state: &mut SimState, root: &HostRoot, fault: &FaultVerb) -> Resul
         Ok::<_, Problem>(())
     };
     match fault {
-        FaultVerb::Fail(trigger) => add(FaultEffect::Fail, trigger)?,
-        FaultVerb::Ignore(trigger) => add(FaultEffect::Ignore, trigger)?,
-        FaultVerb::Hang(trigger) => add(FaultEffect::Hang, trigger)?,
-        FaultVerb::Kill(trigger) => add(FaultEffect::Kill, trigger)?,
-        FaultVerb::Delay { time, trigger } => add(FaultEffect::Delay(*time), trigger)?,
-        FaultVerb::Strand { times } => state.stranding_runs = *times,
-        FaultVerb::LateDriver { time } => {
+        SimFaultVerb::Fail(trigger) => add(FaultEffect::Fail, trigger)?,
+        SimFaultVerb::Ignore(trigger) => add(FaultEffect::Ignore, trigger)?,
+        SimFaultVerb::Hang(trigger) => add(FaultEffect::Hang, trigger)?,
+        SimFaultVerb::Kill(trigger) => add(FaultEffect::Kill, trigger)?,
+        SimFaultVerb::Delay { time, trigger } => add(FaultEffect::Delay(*time), trigger)?,
+        SimFaultVerb::Strand { times } => state.stranding_runs = *times,
+        SimFaultVerb::LateDriver { time } => {
             state.reload_driver()?;
             state.delay_driver(*time);
         }
-        FaultVerb::LateTypes { time } => {
+        SimFaultVerb::LateTypes { time } => {
             state.reload_driver()?;
             state.types_in = *time;
         }
-        FaultVerb::Xid { code, gpu, slice } => {
+        SimFaultVerb::Xid { code, gpu, slice } => {
             require_gpu(state, *gpu)?;
             state.report_xid(*gpu, instance_at(state, Some(*gpu), *slice)?, *code);
         }
-        FaultVerb::RecoveryAction { action, gpu } => {
+        SimFaultVerb::RecoveryAction { action, gpu } => {
             require_gpu(state, *gpu)?;
             state.set_recovery_action(*gpu, *action);
         }
-        FaultVerb::OffTheBus { gpu } => {
+        SimFaultVerb::OffTheBus { gpu } => {
             require_gpu(state, *gpu)?;
-            state.break_gpu(*gpu, vgpuctl_sim::GpuBreakage::OffTheBus);
+            state.break_gpu(*gpu, vgpuctl_sim::SimGpuFailure::OffTheBus);
         }
-        FaultVerb::NoIommu => state.iommu = false,
-        FaultVerb::NoManager => state.manager_down = true,
-        FaultVerb::WrongDriver => {
+        SimFaultVerb::NoIommu => state.iommu = false,
+        SimFaultVerb::NoManager => state.manager_down = true,
+        SimFaultVerb::WrongDriver => {
             state.reload_driver()?;
             state.types_in = Duration::MAX;
             state.wrong_driver = true;
         }
-        FaultVerb::Nouveau => {
+        SimFaultVerb::Nouveau => {
             state.reload_driver()?;
             state.swap_driver("nvidia", "nouveau");
         }
-        FaultVerb::NoSriov => state.sriov_off = true,
-        FaultVerb::NoMdevctl => state.mdevctl_absent = true,
-        FaultVerb::NoMps => state.break_mps(),
-        FaultVerb::NvmlCall { name } => _ = state.failing_calls.insert(name.clone()),
-        FaultVerb::NoNvml => state.nvml_broken = true,
-        FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
-        FaultVerb::UnreadableMounts => state.unreadable_mounts = true,
-        FaultVerb::LateMount => state.unmount_guests(root)?,
-        FaultVerb::Clear => {
+        SimFaultVerb::NoSriov => state.sriov_off = true,
+        SimFaultVerb::NoMdevctl => state.mdevctl_absent = true,
+        SimFaultVerb::NoMps => state.break_mps(),
+        SimFaultVerb::NvmlCall { name } => _ = state.failing_calls.insert(name.clone()),
+        SimFaultVerb::NoNvml => state.nvml_broken = true,
+        SimFaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
+        SimFaultVerb::UnreadableMounts => state.unreadable_mounts = true,
+        SimFaultVerb::LateMount => state.unmount_guests(root)?,
+        SimFaultVerb::Clear => {
             state.clear_faults();
             state.mount_guests(root)?;
         }

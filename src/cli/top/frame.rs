@@ -1,9 +1,11 @@
 //! What `top` shows of one observation.
 
 use serde_json::{Value, json};
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{DeviceUse, DeviceUseState, Gpu, LiveVgpu, VgpuLoad, plural, short_name};
+use vgpuctl_core::model::{
+    DeviceUse, DeviceUseState, LiveVgpu, ObservedGpu, VgpuLoad, plural, short_name,
+};
 
 use crate::cli::map;
 use crate::cli::output::{DIM, YELLOW, format_problem, gpu_heading, paint, table};
@@ -15,7 +17,7 @@ const BAR_WIDTH: usize = 10;
 const NO_READING: &str = "-";
 
 fn load_of<'a>(
-    gpu_report: &'a GpuReport,
+    gpu_report: &'a GpuReconcileReport,
     live: &LiveVgpu,
     usage: &DeviceUse,
 ) -> Option<&'a VgpuLoad> {
@@ -23,7 +25,7 @@ fn load_of<'a>(
 }
 
 /// Returns the JSON of `status`, with the loads and the shares added.
-pub fn as_json(report: &RunReport, overview: &PoolOverview) -> Value {
+pub fn as_json(report: &ReconcileReport, overview: &PoolOverview) -> Value {
     let mut status = json!(host_status(report, &overview.pools, &[]));
     status["shares"] = json!(overview.shares);
     for (index, gpu_report) in report.gpus.iter().enumerate() {
@@ -48,7 +50,7 @@ pub fn as_json(report: &RunReport, overview: &PoolOverview) -> Value {
 }
 
 /// Formats one frame. `width` is the width of the GPUs' maps.
-pub fn as_text(report: &RunReport, overview: &PoolOverview, width: u64) -> String {
+pub fn as_text(report: &ReconcileReport, overview: &PoolOverview, width: u64) -> String {
     let mut parts: Vec<String> = report
         .gpus
         .iter()
@@ -83,7 +85,7 @@ fn bar(percent: u32) -> String {
     )
 }
 
-fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
+fn gpu_text(gpu_report: &GpuReconcileReport, report: &ReconcileReport, width: u64) -> String {
     let (state, problems) = gpu_report.state_and_problems();
     let mut text = gpu_heading(
         gpu_report.pci_address,
@@ -121,7 +123,12 @@ fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
     text
 }
 
-fn row(gpu_report: &GpuReport, gpu: &Gpu, live: &LiveVgpu, usage: &DeviceUse) -> Vec<String> {
+fn row(
+    gpu_report: &GpuReconcileReport,
+    gpu: &ObservedGpu,
+    live: &LiveVgpu,
+    usage: &DeviceUse,
+) -> Vec<String> {
     let load = load_of(gpu_report, live, usage);
     let used = load
         .and_then(|load| load.framebuffer_used_bytes)

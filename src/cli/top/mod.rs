@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute, queue};
-use vgpuctl_agent::reconcile::{RunReport, watch};
+use vgpuctl_agent::reconcile::{ReconcileReport, watch};
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::ConfigSource;
 
@@ -26,7 +26,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
     let source = context.source.clone();
     let mut config = source.load();
     if context.json || !io::stdout().is_terminal() {
-        let report = watch::observe_again(&host, &config, &RunReport::default());
+        let report = watch::observe_again(&host, &config, &ReconcileReport::default());
         let overview = PoolOverview::fetch(&host.root, &config);
         return Ok(VerbOutput::new(
             frame::as_json(&report, &overview),
@@ -37,7 +37,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
     }
     let (sender, reports) = mpsc::sync_channel(1);
     let observe = move || {
-        let mut report = RunReport::default();
+        let mut report = ReconcileReport::default();
         loop {
             report = watch::observe_again(&host, &config, &report);
             if sender
@@ -82,7 +82,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
 
 struct TopScreen {
     hostname: String,
-    report: Option<((RunReport, PoolOverview), Instant)>,
+    report: Option<((ReconcileReport, PoolOverview), Instant)>,
     /// `first_line` is the first line that is shown, and `height` is how many are.
     first_line: u16,
     height: u16,
@@ -91,7 +91,7 @@ struct TopScreen {
 impl TopScreen {
     fn run(
         &mut self,
-        reports: &mpsc::Receiver<(RunReport, PoolOverview)>,
+        reports: &mpsc::Receiver<(ReconcileReport, PoolOverview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
         let mut drawn: Option<Instant> = None;

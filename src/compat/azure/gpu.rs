@@ -3,10 +3,10 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 use vgpuctl_agent::jobs::{GpuMode, can_be_partitioned};
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
 use vgpuctl_agent::view::gpu_status;
 use vgpuctl_api::status::GpuStatus;
-use vgpuctl_core::model::{Gpu, GpuState, NVIDIA_DRIVER, PciAddress};
+use vgpuctl_core::model::{GpuState, NVIDIA_DRIVER, ObservedGpu, PciAddress};
 use vgpuctl_core::plan;
 
 use super::job::ProvisioningState;
@@ -99,7 +99,7 @@ pub fn route_of(gpu: PciAddress) -> String {
 }
 
 /// Returns a GPU's mode, or `None` if it is not passed through and has no driver that makes vGPUs.
-pub fn mode_of(gpu: &Gpu) -> Option<GpuMode> {
+pub fn mode_of(gpu: &ObservedGpu) -> Option<GpuMode> {
     match &gpu.catalogue {
         _ if gpu.is_passed_through() => Some(GpuMode::Passthrough),
         Some(catalogue) if catalogue.vgpu_host && !gpu.is_half_unbound() => {
@@ -109,7 +109,7 @@ pub fn mode_of(gpu: &Gpu) -> Option<GpuMode> {
     }
 }
 
-fn manufacturer(gpu: &Gpu) -> Option<&'static str> {
+fn manufacturer(gpu: &ObservedGpu) -> Option<&'static str> {
     match gpu.id.vendor {
         _ if gpu.id.is_nvidia() => Some("NVIDIA"),
         0x1002 => Some("AMD"),
@@ -119,7 +119,11 @@ fn manufacturer(gpu: &Gpu) -> Option<&'static str> {
 }
 
 impl GpuResource {
-    pub fn of(gpu_report: &GpuReport, report: &RunReport, driver_version: Option<&str>) -> Self {
+    pub fn of(
+        gpu_report: &GpuReconcileReport,
+        report: &ReconcileReport,
+        driver_version: Option<&str>,
+    ) -> Self {
         let gpu = gpu_report.observed.gpu.as_ref();
         let address = gpu_report.pci_address;
         let (state, _) = gpu_report.state_and_problems();
@@ -179,7 +183,7 @@ impl GpuResource {
 }
 
 impl AzurePartitionDetails {
-    fn of(gpu: &Gpu, gpu_report: &GpuReport) -> Option<Self> {
+    fn of(gpu: &ObservedGpu, gpu_report: &GpuReconcileReport) -> Option<Self> {
         let catalogue = gpu
             .catalogue
             .as_ref()

@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobType, StepStatus};
-use vgpuctl_api::error::ErrorBody;
+use vgpuctl_agent::jobs::{
+    DeploymentMode, GpuMode, Job, JobGoal, JobGpuProgress, JobType, StepStatus,
+};
+use vgpuctl_api::error::ErrorDetails;
 use vgpuctl_core::model::{PciAddress, Problem, Step, VgpuSeries};
 
 use super::gpu::route_of;
@@ -54,24 +56,24 @@ pub struct JobProperties {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(format = DateTime)]
     end_time_utc: Option<String>,
-    pub reported_properties: JobProgress,
-    pub error: Option<ErrorBody>,
+    pub reported_properties: AzureJobProgress,
+    pub error: Option<ErrorDetails>,
 }
 
 /// The job's `deploymentMode` says which of the two stages has its steps. The other is empty.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = ReportedProperties)]
-pub struct JobProgress {
+pub struct AzureJobProgress {
     #[schema(maximum = 100)]
     pub percent_complete: usize,
-    deployment_status: JobStage,
-    validation_status: JobStage,
+    deployment_status: AzureJobStage,
+    validation_status: AzureJobStage,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = Stage)]
-struct JobStage {
+struct AzureJobStage {
     #[serde(skip_serializing_if = "Option::is_none")]
     status: Option<JobStageStatus>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -118,7 +120,7 @@ pub struct JobStepDetail {
 impl JobResource {
     pub fn of(job: &Job) -> Self {
         let error = if job.ended.is_some() {
-            ErrorBody::of(job.errors().cloned().collect())
+            ErrorDetails::of(job.errors().cloned().collect())
         } else {
             None
         };
@@ -128,13 +130,13 @@ impl JobResource {
             _ => ProvisioningState::Failed,
         };
         let stage = |mode, [in_progress, success, failed]: [JobStageStatus; 3]| match status {
-            _ if mode != job.mode => JobStage::default(),
-            ProvisioningState::InProgress => JobStage::of(job, in_progress),
-            ProvisioningState::Succeeded => JobStage::of(job, success),
-            ProvisioningState::Failed => JobStage::of(job, failed),
+            _ if mode != job.mode => AzureJobStage::default(),
+            ProvisioningState::InProgress => AzureJobStage::of(job, in_progress),
+            ProvisioningState::Succeeded => AzureJobStage::of(job, success),
+            ProvisioningState::Failed => AzureJobStage::of(job, failed),
         };
         use JobStageStatus::*;
-        let reported_properties = JobProgress {
+        let reported_properties = AzureJobProgress {
             percent_complete: job.percent_complete(),
             deployment_status: stage(
                 DeploymentMode::Deploy,
@@ -174,7 +176,7 @@ impl JobResource {
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &JobStepResource> {
-        let JobProgress {
+        let AzureJobProgress {
             deployment_status,
             validation_status,
             ..
@@ -186,9 +188,9 @@ impl JobResource {
     }
 }
 
-impl JobStage {
+impl AzureJobStage {
     fn of(job: &Job, status: JobStageStatus) -> Self {
-        let step = |step: &JobStep| JobStepResource {
+        let step = |step: &JobGpuProgress| JobStepResource {
             name: route_of(step.gpu),
             description: describe(job, step),
             start_time_utc: step.started.clone(),
@@ -207,7 +209,7 @@ impl JobStage {
     }
 }
 
-fn describe(job: &Job, step: &JobStep) -> String {
+fn describe(job: &Job, step: &JobGpuProgress) -> String {
     let goal = match job.task {
         JobGoal::Cut { count, .. } => {
             format!(

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobGoal, JobType, store};
-use vgpuctl_agent::pool::{IdempotencyKey, User};
+use vgpuctl_agent::pool::{AuthenticatedUser, IdempotencyKey};
 use vgpuctl_agent::service::JobSpec;
 use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_core::config::MAX_ENTRIES;
@@ -16,7 +16,7 @@ use super::job::{JobList, JobResource};
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::{PathParameter, QueryParameters, WholeNumber, limit};
 use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
-use crate::daemon::http::{ApiState, HttpApi, JsonResult, created};
+use crate::daemon::http::{HttpServerState, HttpStateExtractor, JsonResult, created};
 
 /// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
 #[derive(Deserialize, ToSchema)]
@@ -115,8 +115,8 @@ enum FetchJobResponses {
 /// Cut GPUs into equal partitions
 #[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(IdempotencyKeyHeader), request_body = CreatePartitionBody, responses(SubmitJobResponses))]
 pub async fn create_partition(
-    State(api): ApiState,
-    Extension(caller): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(caller): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let CreatePartitionBody { properties } = body.parse()?;
@@ -136,8 +136,8 @@ pub async fn create_partition(
 /// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
 #[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(IdempotencyKeyHeader), request_body = SwitchModeBody, responses(SubmitJobResponses))]
 pub async fn switch_mode(
-    State(api): ApiState,
-    Extension(caller): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(caller): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let SwitchModeBody { properties } = body.parse()?;
@@ -150,8 +150,8 @@ pub async fn switch_mode(
 }
 
 async fn submit(
-    api: &HttpApi,
-    caller: &User,
+    api: &HttpServerState,
+    caller: &AuthenticatedUser,
     key: Option<IdempotencyKey>,
     spec: JobSpec,
 ) -> Result<Response, HttpError> {
@@ -176,7 +176,7 @@ pub struct JobListQuery {
 /// List the jobs
 #[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(JobListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
 pub async fn list(
-    State(api): ApiState,
+    State(api): HttpStateExtractor,
     QueryParameters(query): QueryParameters<JobListQuery>,
 ) -> JsonResult<JobList> {
     let jobs = api
@@ -199,7 +199,7 @@ fn job_or_not_found(job: Option<Job>) -> JsonResult<JobResource> {
 /// Get a job
 #[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(FetchJobResponses))]
 pub async fn fetch(
-    State(api): ApiState,
+    State(api): HttpStateExtractor,
     PathParameter(id): PathParameter,
 ) -> JsonResult<JobResource> {
     let id = id.parse().map_err(|_| no_job())?;
@@ -213,7 +213,7 @@ pub async fn fetch(
     operation_id = "getLastCreatePartition",
     responses(FetchJobResponses)
 )]
-pub async fn last_create_partition(State(api): ApiState) -> JsonResult<JobResource> {
+pub async fn last_create_partition(State(api): HttpStateExtractor) -> JsonResult<JobResource> {
     job_or_not_found(api.service.latest_job(JobType::GpuCreatePartition).await?)
 }
 
@@ -224,6 +224,6 @@ pub async fn last_create_partition(State(api): ApiState) -> JsonResult<JobResour
     operation_id = "getLastSwitchMode",
     responses(FetchJobResponses)
 )]
-pub async fn last_switch_mode(State(api): ApiState) -> JsonResult<JobResource> {
+pub async fn last_switch_mode(State(api): HttpStateExtractor) -> JsonResult<JobResource> {
     job_or_not_found(api.service.latest_job(JobType::GpuSwitchMode).await?)
 }

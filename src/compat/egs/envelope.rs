@@ -34,7 +34,8 @@ pub fn success<T>(data: T) -> Json<EgsEnvelope<T>> {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct TemplateRefusal {
+#[schema(as = TemplateRefusal)]
+pub struct EgsErrorReply {
     status_code: u16,
     status: &'static str,
     message: &'static str,
@@ -89,7 +90,7 @@ pub async fn envelop_errors(request: Request, next: Next) -> Response {
         message,
         data: format!("Error: {cause}; Reason: {reason}"),
     };
-    let refusal = TemplateRefusal {
+    let refusal = EgsErrorReply {
         status_code: status.as_u16(),
         status: REFUSED,
         message,

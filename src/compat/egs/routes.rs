@@ -4,16 +4,16 @@ use axum::Extension;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::pool::templates::RequestTemplate;
 use vgpuctl_core::model::ObjectName;
 
-use super::envelope::{EgsEnvelope, TemplateRefusal, success};
+use super::envelope::{EgsEnvelope, EgsErrorReply, success};
 use super::template::{TemplateFields, TemplateResource};
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::{JsonBody, QueryParameters};
 use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
-use crate::daemon::http::{ApiState, JsonResult};
+use crate::daemon::http::{HttpStateExtractor, JsonResult};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Templates)]
@@ -64,10 +64,10 @@ fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
 /// Get a template
 #[utoipa::path(
     get, path = "/api/v1/gpr-template", operation_id = "getTemplate", params(TemplateNameQuery),
-    responses((status = OK, description = "The template", body = EgsEnvelope<TemplateOrList>), (status = NOT_FOUND, body = TemplateRefusal)),
+    responses((status = OK, description = "The template", body = EgsEnvelope<TemplateOrList>), (status = NOT_FOUND, body = EgsErrorReply)),
 )]
 pub async fn fetch(
-    State(api): ApiState,
+    State(api): HttpStateExtractor,
     QueryParameters(query): QueryParameters<TemplateNameQuery>,
 ) -> JsonResult<EgsEnvelope<TemplateOrList>> {
     Ok(success(match query.gpr_template_name {
@@ -80,15 +80,15 @@ pub async fn fetch(
 
 /// List the templates
 #[utoipa::path(get, path = "/api/v1/gpr-template/list", operation_id = "listTemplates", responses((status = OK, description = "The templates", body = EgsEnvelope<TemplateList>)))]
-pub async fn list(State(api): ApiState) -> JsonResult<EgsEnvelope<TemplateList>> {
+pub async fn list(State(api): HttpStateExtractor) -> JsonResult<EgsEnvelope<TemplateList>> {
     Ok(success(TemplateList::of(&api.service.templates().await?)))
 }
 
 /// Create a template, whether or not a pool fits it
 #[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", params(IdempotencyKeyHeader), request_body = TemplateFields, responses((status = OK, description = "It is stored", body = EgsEnvelope<TemplateName>)))]
 pub async fn create(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> JsonResult<EgsEnvelope<TemplateName>> {
     let template = body.parse::<TemplateFields>()?.template(&user)?;
@@ -100,8 +100,8 @@ pub async fn create(
 /// Replace one of the caller's templates
 #[utoipa::path(put, path = "/api/v1/gpr-template", operation_id = "updateTemplate", request_body = TemplateFields, responses((status = OK, description = "It is stored", body = EgsEnvelope<EmptyReplyData>)))]
 pub async fn update(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     JsonBody(fields): JsonBody<TemplateFields>,
 ) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
     let template = fields.template(&user)?;
@@ -112,8 +112,8 @@ pub async fn update(
 /// Delete one of the caller's templates
 #[utoipa::path(delete, path = "/api/v1/gpr-template", operation_id = "deleteTemplate", request_body = TemplateName, responses((status = OK, description = "It is gone", body = EgsEnvelope<EmptyReplyData>)))]
 pub async fn delete(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     JsonBody(named): JsonBody<TemplateName>,
 ) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
     api.service

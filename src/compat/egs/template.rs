@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vgpuctl_agent::pool::templates::RequestTemplate;
-use vgpuctl_agent::pool::{RequestTerms, User};
+use vgpuctl_agent::pool::{AuthenticatedUser, RequestSchedulingOptions};
 use vgpuctl_core::model::ObjectName;
 
 use crate::daemon::http::error::HttpError;
@@ -59,12 +59,12 @@ fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
 }
 
 impl TemplateFields {
-    pub fn template(self, user: &User) -> Result<RequestTemplate, HttpError> {
+    pub fn template(self, user: &AuthenticatedUser) -> Result<RequestTemplate, HttpError> {
         let idle = duration(
             "idleTimeOutDuration",
             &self.idle_time_out_duration.unwrap_or_default(),
         )?;
-        let terms = RequestTerms {
+        let terms = RequestSchedulingOptions {
             priority: self.priority.number()?,
             duration: duration("exitDuration", &self.exit_duration)?,
             idle_timeout: Some(idle).filter(|time| !time.is_zero()),

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_agent::pool::{Partition, PartitionOperation, PartitionState, PoolContext, PoolDevice};
+use vgpuctl_agent::pool::{
+    Partition, PartitionOperation, PartitionState, PoolDevice, PoolHostContext,
+};
 use vgpuctl_agent::view::device_resource;
 use vgpuctl_api::pool::DeviceResource;
 use vgpuctl_core::model::{ObjectName, Problem};
@@ -61,7 +63,7 @@ pub struct PartitionStatusReply {
 }
 
 impl PartitionStatus {
-    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
+    pub fn of(partition: &Partition, context: &PoolHostContext) -> Self {
         let problems = partition.problems(context);
         Self {
             partition_id: partition.name.clone(),
@@ -121,7 +123,7 @@ pub struct PartitionResource {
 }
 
 impl PartitionResource {
-    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
+    pub fn of(partition: &Partition, context: &PoolHostContext) -> Self {
         Self {
             pool: partition.pool.clone(),
             owner: partition.owner.name.clone(),
@@ -167,7 +169,7 @@ pub struct DeviceGroupConfig {
 }
 
 impl PartitionConfig {
-    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
+    pub fn of(partition: &Partition, context: &PoolHostContext) -> Self {
         let group = |(devices, id): (&[PoolDevice], u32)| DeviceGroupConfig {
             id,
             devices: devices

@@ -9,8 +9,8 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::admission::check_text;
 use vgpuctl_agent::pool::partitions::{PartitionSpec, RequestedDevices};
-use vgpuctl_agent::pool::{DeviceSpec, User};
-use vgpuctl_agent::service::{OperationProgress, PartitionOutcome};
+use vgpuctl_agent::pool::{AuthenticatedUser, DeviceRequirements};
+use vgpuctl_agent::service::{PartitionCallResult, PartitionOperationProgress};
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::partition::{
@@ -22,7 +22,7 @@ use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHea
 use crate::daemon::http::values::{
     PoolFilter, RemovalQuery, bad_value, name, optional_name, refuse,
 };
-use crate::daemon::http::{ApiState, JsonResult, created};
+use crate::daemon::http::{HttpStateExtractor, JsonResult, created};
 
 /// No GPU could meet these requirements of V-IPU's. Each comes with what to do instead.
 const IPU_ONLY_REQUIREMENTS: [(&str, &str); 8] = [
@@ -97,7 +97,7 @@ impl PartitionRequirements {
         let size = self.size.map(|size| size.0);
         let memory_gb = self.memory_gb.map(|gb| gb.0).filter(|gb| *gb > 0);
         let Some(named) = self.devices.filter(|all| !all.is_empty()) else {
-            return Ok(RequestedDevices::Matching(DeviceSpec {
+            return Ok(RequestedDevices::Matching(DeviceRequirements {
                 size: size.unwrap_or(1),
                 type_name: self.type_name,
                 model: self.model,
@@ -158,17 +158,19 @@ fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
         .map_err(|_| HttpError::not_found("such partition", "/v1/partitions lists yours"))
 }
 
-fn resource(outcome: &PartitionOutcome) -> Json<PartitionResource> {
+fn resource(outcome: &PartitionCallResult) -> Json<PartitionResource> {
     let resource = PartitionResource::of(&outcome.partition, &outcome.context);
-    Json(if outcome.completion == OperationProgress::Removed {
-        resource.removed()
-    } else {
-        resource
-    })
+    Json(
+        if outcome.completion == PartitionOperationProgress::Removed {
+            resource.removed()
+        } else {
+            resource
+        },
+    )
 }
 
-fn change_response(outcome: &PartitionOutcome) -> Response {
-    let status = if outcome.completion == OperationProgress::InProgress {
+fn change_response(outcome: &PartitionCallResult) -> Response {
+    let status = if outcome.completion == PartitionOperationProgress::InProgress {
         StatusCode::ACCEPTED
     } else {
         StatusCode::OK
@@ -179,8 +181,8 @@ fn change_response(outcome: &PartitionOutcome) -> Response {
 /// List the caller's partitions, or for an administrator all
 #[utoipa::path(get, path = "/v1/partitions", operation_id = "listPartitions", params(PoolFilter), responses((status = OK, description = "The partitions", body = PartitionList)))]
 pub async fn list(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
 ) -> JsonResult<PartitionList> {
     let (partitions, context) = api.service.partitions(&user, query.pool.as_deref()).await?;
@@ -198,8 +200,8 @@ pub async fn list(
     responses((status = CREATED, description = "It is stored, and active unless that takes over 3 s", body = PartitionResource)),
 )]
 pub async fn create(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     refuse_ipu_requirements(&body)?;
@@ -226,8 +228,8 @@ pub async fn create(
 /// Get a partition
 #[utoipa::path(get, path = "/v1/partitions/{partition_id}", operation_id = "getPartition", params(("partition_id" = String, Path)), responses((status = OK, description = "The partition", body = PartitionResource)))]
 pub async fn fetch(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
 ) -> JsonResult<PartitionResource> {
     let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
@@ -237,8 +239,8 @@ pub async fn fetch(
 /// Get a partition's status
 #[utoipa::path(get, path = "/v1/partitions/{partition_id}/status", operation_id = "getPartitionStatus", params(("partition_id" = String, Path)), responses((status = OK, description = "The status", body = PartitionStatusReply)))]
 pub async fn status(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
 ) -> JsonResult<PartitionStatusReply> {
     let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
@@ -259,8 +261,8 @@ pub struct DeviceGroupQuery {
 /// Get libvirt's XML for each of a partition's groups
 #[utoipa::path(get, path = "/v1/partitions/{partition_id}/config", operation_id = "getPartitionConfig", params(("partition_id" = String, Path), DeviceGroupQuery), responses((status = OK, description = "The groups", body = PartitionConfig)))]
 pub async fn config(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     QueryParameters(DeviceGroupQuery { group }): QueryParameters<DeviceGroupQuery>,
 ) -> JsonResult<PartitionConfig> {
@@ -298,8 +300,8 @@ pub async fn config(
     responses((status = OK, description = "It is gone", body = PartitionResource), (status = ACCEPTED, description = "It is being removed", body = PartitionResource)),
 )]
 pub async fn remove(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     QueryParameters(RemovalQuery { force }): QueryParameters<RemovalQuery>,
 ) -> Result<Response, HttpError> {
@@ -325,8 +327,8 @@ pub struct ResetPartitionBody {
     responses((status = OK, description = "It has been reset", body = PartitionResource), (status = ACCEPTED, description = "It is being reset", body = PartitionResource)),
 )]
 pub async fn reset(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     body: RawBody,
 ) -> Result<Response, HttpError> {

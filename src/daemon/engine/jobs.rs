@@ -4,7 +4,9 @@ use std::time::Instant;
 
 use vgpuctl_agent::history::ChangeCause;
 use vgpuctl_agent::jobs::{self, Job};
-use vgpuctl_agent::reconcile::{self, ProgressCallback, RunMode, RunReport, RunRequest};
+use vgpuctl_agent::reconcile::{
+    self, ProgressCallback, ReconcileMode, ReconcileReport, ReconcileRequest,
+};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{PciAddress, Problem, escape_line};
 use vgpuctl_nova::file_sync;
@@ -51,17 +53,17 @@ impl DaemonEngine {
 }
 
 /// A job goes by the config in force, so it applies no edit that the operator has not reloaded.
-impl jobs::JobRunner for DaemonEngine {
+impl jobs::DaemonAccessForJobs for DaemonEngine {
     fn config(&self) -> &Config {
         self.drift.config()
     }
 
-    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> RunReport {
+    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> ReconcileReport {
         self.systemd
             .expect_progress(config.settings.host.deadline());
-        let request = RunRequest {
+        let request = ReconcileRequest {
             gpus: gpus.to_vec(),
-            ..RunRequest::default()
+            ..ReconcileRequest::default()
         };
         let mut report = reconcile::run(&self.host, config, &request, &|_| {});
         file_sync::plan_files(&self.host, config, &mut report);
@@ -73,11 +75,11 @@ impl jobs::JobRunner for DaemonEngine {
         gpus: Vec<PciAddress>,
         cause: &ChangeCause,
         job_progress: ProgressCallback<'_>,
-    ) -> RunReport {
-        let request = RunRequest {
-            mode: RunMode::Apply,
+    ) -> ReconcileReport {
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
             gpus,
-            ..RunRequest::default()
+            ..ReconcileRequest::default()
         };
         self.run_and_report(cause, &request.gpus, true, |drift, progress| {
             drift.apply_for_job(&request, &|event| {

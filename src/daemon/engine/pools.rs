@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vgpuctl_agent::history::{ChangeCause, DAEMON};
-use vgpuctl_agent::pool::{PoolController, PoolGpuRunner, SharedPoolState, pool_problems, shares};
-use vgpuctl_agent::reconcile::{self, ReleasedParts, RunReport};
+use vgpuctl_agent::pool::{
+    DaemonAccessForPools, PoolController, SharedPoolState, pool_problems, shares,
+};
+use vgpuctl_agent::reconcile::{self, ReconcileReport, ReleasedPartsByGpu};
 use vgpuctl_agent::view::{pool_resources, share_resources};
-use vgpuctl_api::pool::PoolResource;
+use vgpuctl_api::pool::PoolSummary;
 use vgpuctl_api::share::ShareResource;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
@@ -19,7 +21,7 @@ use crate::daemon::journal;
 
 /// The pools' controller as the engine holds it, with when its next pass is due and what the last
 /// one found.
-pub struct PoolEngine {
+pub struct ScheduledPoolController {
     shared_state: Arc<SharedPoolState>,
     /// The controller is taken out during its own pass, which borrows the whole engine.
     controller: Option<PoolController>,
@@ -30,7 +32,7 @@ pub struct PoolEngine {
     pub(super) stall: Option<Problem>,
 }
 
-impl PoolEngine {
+impl ScheduledPoolController {
     /// `wake` must send `EngineAction::Pools` to the engine.
     pub fn new(shared_state: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         Self {
@@ -51,14 +53,14 @@ impl PoolEngine {
         self.shared_state.repair_store();
     }
 
-    pub(super) fn notice(&mut self, config: &Config, report: &RunReport) {
+    pub(super) fn notice(&mut self, config: &Config, report: &ReconcileReport) {
         if let Some(controller) = &mut self.controller {
             controller.refresh_context(config, report);
         }
         self.wake();
     }
 
-    pub(super) fn note_run(&mut self, report: &RunReport) {
+    pub(super) fn note_run(&mut self, report: &ReconcileReport) {
         if let Some(controller) = &mut self.controller {
             controller.record_run(report);
         }
@@ -79,7 +81,7 @@ impl PoolEngine {
             .unwrap_or_default()
     }
 
-    pub(super) fn pool_resources(&self) -> Vec<PoolResource> {
+    pub(super) fn pool_resources(&self) -> Vec<PoolSummary> {
         self.shared_state
             .snapshot()
             .map(|snapshot| pool_resources(&snapshot))
@@ -145,12 +147,12 @@ impl DaemonEngine {
     }
 }
 
-impl PoolGpuRunner for DaemonEngine {
+impl DaemonAccessForPools for DaemonEngine {
     fn config(&self) -> &Config {
         self.drift.config()
     }
 
-    fn observe(&mut self) -> Result<RunReport, Problem> {
+    fn observe(&mut self) -> Result<ReconcileReport, Problem> {
         // In the middle of a `reset`, every device would seem to have vanished.
         let _lock =
             reconcile::take_writer_lock(&self.host, &|event| self.systemd.progress(&event))?;
@@ -159,7 +161,7 @@ impl PoolGpuRunner for DaemonEngine {
         Ok(self.documents.snapshots.snapshot().report.clone())
     }
 
-    fn apply(&mut self, released: ReleasedParts) -> RunReport {
+    fn apply(&mut self, released: ReleasedPartsByGpu) -> ReconcileReport {
         let gpus: Vec<_> = released.keys().copied().collect();
         let report = self.run_and_report(
             &ChangeCause::of(DAEMON, "pool"),

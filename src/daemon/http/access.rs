@@ -17,14 +17,14 @@ use nix::unistd::{Gid, Group, Uid, User};
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 use vgpuctl_agent::history;
-use vgpuctl_agent::pool::{self, Owner};
-use vgpuctl_agent::service::{NeededAccess, ServiceError};
+use vgpuctl_agent::pool::{self, ResourceOwner};
+use vgpuctl_agent::service::{RequiredApiAccess, ServiceError};
 use vgpuctl_core::config::{ApiRole, ApiSettings, LocalAccount};
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
-use super::{HttpApi, HttpError, pools};
+use super::{HttpError, HttpServerState, pools};
 
 /// A read has this long until its response begins. A change is waited for once it has begun, so that no answer denies
 /// one that was made.
@@ -202,10 +202,10 @@ impl AccessPolicy {
         &self,
         peer: &ConnectionPeer,
         headers: &HeaderMap,
-    ) -> Result<(pool::User, Option<ApiRole>), HttpError> {
+    ) -> Result<(pool::AuthenticatedUser, Option<ApiRole>), HttpError> {
         let user = |owner, accounts, role| {
             (
-                pool::User {
+                pool::AuthenticatedUser {
                     owner,
                     accounts,
                     is_administrator: role == Some(ApiRole::Administrator),
@@ -225,7 +225,7 @@ impl AccessPolicy {
                 _,
             ) => {
                 return Ok(user(
-                    Owner::local(uid.as_raw(), name),
+                    ResourceOwner::local(uid.as_raw(), name),
                     accounts.clone(),
                     self.local_role(peer),
                 ));
@@ -250,7 +250,13 @@ impl AccessPolicy {
             }
         };
         client
-            .map(|client| user(Owner::client(&client.name), Vec::new(), Some(client.role)))
+            .map(|client| {
+                user(
+                    ResourceOwner::client(&client.name),
+                    Vec::new(),
+                    Some(client.role),
+                )
+            })
             .ok_or_else(|| {
                 let remedy = "send the token or the certificate of a client in `[api]`";
                 HttpError::invalid(
@@ -291,7 +297,11 @@ pub fn exposed_secret_warning(root: &HostRoot, path: &str) -> Option<Problem> {
 
 /// Authorizes every request. It goes by the method, so that no new route can be left open. The one
 /// exception is that a pool's users get to the pools' routes, which then go by what is theirs.
-pub async fn authorize(State(api): State<Arc<HttpApi>>, request: Request, next: Next) -> Response {
+pub async fn authorize(
+    State(api): State<Arc<HttpServerState>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let Some(peer) = request.extensions().get::<Arc<ConnectionPeer>>().cloned() else {
         return HttpError::from(ServiceError::forbidden("the caller is unknown".into()))
             .into_response();
@@ -307,7 +317,7 @@ pub async fn authorize(State(api): State<Arc<HttpApi>>, request: Request, next: 
 }
 
 async fn admit(
-    api: &HttpApi,
+    api: &HttpServerState,
     peer: &ConnectionPeer,
     mut request: Request,
     next: Next,
@@ -317,7 +327,7 @@ async fn admit(
     let is_of_pools = pools::ROUTES
         .iter()
         .any(|route| request.uri().path().starts_with(route));
-    let needed = NeededAccess {
+    let needed = RequiredApiAccess {
         is_read,
         is_of_pools,
     };

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use vgpuctl_agent::service::{ServiceError, ServiceErrorKind};
-use vgpuctl_api::error::{ErrorBody, ErrorResponse};
+use vgpuctl_api::error::{ErrorDetails, ErrorResponse};
 use vgpuctl_core::model::{Problem, ProblemCode};
 
 pub(super) const SEE_OPENAPI: &str = "/v1/openapi.json describes every request";
@@ -72,7 +72,7 @@ impl From<ServiceError> for HttpError {
 
 impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
-        let body = ErrorBody::of(self.1.clone()).map(|error| ErrorResponse { error });
+        let body = ErrorDetails::of(self.1.clone()).map(|error| ErrorResponse { error });
         let mut response = (self.0, Json(body)).into_response();
         let is_busy = self
             .1

@@ -3,7 +3,7 @@
 use axum::extract::{FromRequest, Request};
 use serde_json::Value;
 use utoipa::IntoParams;
-use vgpuctl_agent::pool::{IdempotencyKey, User};
+use vgpuctl_agent::pool::{AuthenticatedUser, IdempotencyKey};
 use vgpuctl_api::client::IDEMPOTENCY_KEY;
 use vgpuctl_core::model::derived_uuid;
 
@@ -37,7 +37,7 @@ impl<S: Sync> FromRequest<S> for BodyWithIdempotencyKey {
         let is_repeated = values.next().is_some();
         let owner = request
             .extensions()
-            .get::<User>()
+            .get::<AuthenticatedUser>()
             .map(|user| user.owner.id.clone())
             .unwrap_or_default();
         let route = request.uri().path().to_owned();

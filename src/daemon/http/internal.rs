@@ -7,30 +7,30 @@ use axum::body::Body;
 use axum::extract::State;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use vgpuctl_agent::pool::User;
-use vgpuctl_agent::service::RunMessage;
-use vgpuctl_api::plan::{ApplyRequest, RunOutputLine};
+use vgpuctl_agent::pool::AuthenticatedUser;
+use vgpuctl_agent::service::ReconcileMessage;
+use vgpuctl_api::plan::{ApplyReplyLine, ApplyRequest};
 
-use super::ApiState;
+use super::HttpStateExtractor;
 use super::extract::JsonBody;
 
 pub async fn apply(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     JsonBody(request): JsonBody<ApplyRequest>,
 ) -> Body {
     stream_messages(api.service.apply(&user, request))
 }
 
-pub async fn recheck(State(api): ApiState) -> Body {
+pub async fn recheck(State(api): HttpStateExtractor) -> Body {
     stream_messages(api.service.recheck())
 }
 
-fn stream_messages(messages: tokio::sync::mpsc::UnboundedReceiver<RunMessage>) -> Body {
-    let line = |message: RunMessage| {
+fn stream_messages(messages: tokio::sync::mpsc::UnboundedReceiver<ReconcileMessage>) -> Body {
+    let line = |message: ReconcileMessage| {
         let line = match message {
-            RunMessage::Event(event) => RunOutputLine::Event(event),
-            RunMessage::Report(report) => RunOutputLine::Report((&report).into()),
+            ReconcileMessage::Event(event) => ApplyReplyLine::Event(event),
+            ReconcileMessage::Report(report) => ApplyReplyLine::Report((&report).into()),
         };
         Ok::<_, Infallible>(serde_json::to_string(&line).unwrap_or_default() + "\n")
     };

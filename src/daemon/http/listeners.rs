@@ -17,7 +17,7 @@ use super::access::{AccessPolicy, ConnectionPeer, exposed_secret_warning};
 use super::connection::{
     BusyResponder, ConnectionQuota, IO_TIMEOUT, back_off_on_error, serve_connection,
 };
-use super::{HttpApi, ListenerKind, tls};
+use super::{HttpServerState, ListenerKind, tls};
 
 /// At boot the daemon starts before the network has its addresses.
 const RETRY: Duration = Duration::from_secs(2);
@@ -39,14 +39,14 @@ impl ListenerTask {
 }
 
 pub struct TcpListeners {
-    api: Arc<HttpApi>,
+    api: Arc<HttpServerState>,
     runtime: Handle,
     tasks: BTreeMap<ListenerKind, ListenerTask>,
     config_problems: Vec<Problem>,
 }
 
 impl TcpListeners {
-    pub fn new(api: Arc<HttpApi>, runtime: Handle) -> Self {
+    pub fn new(api: Arc<HttpServerState>, runtime: Handle) -> Self {
         Self {
             api,
             runtime,
@@ -190,7 +190,7 @@ fn cannot_listen(address: SocketAddr, error: &io::Error) -> Problem {
     )
 }
 
-async fn serve(api: Arc<HttpApi>, listener_kind: ListenerKind, listener: TcpListener) {
+async fn serve(api: Arc<HttpServerState>, listener_kind: ListenerKind, listener: TcpListener) {
     // Dropping this set ends the listener's connections with it.
     let mut connections = tokio::task::JoinSet::new();
     let router = api.router(listener_kind);

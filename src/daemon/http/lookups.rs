@@ -16,17 +16,17 @@ const MAX_LOOKUPS: usize = 256;
 
 /// The user, the group and the login user of a caller.
 type PeerCredentials = (Uid, Gid, Option<Uid>);
-type PendingLookups = HashMap<PeerCredentials, watch::Receiver<Option<ConnectionPeer>>>;
+type PendingUserLookups = HashMap<PeerCredentials, watch::Receiver<Option<ConnectionPeer>>>;
 
 /// The lookups of local callers in the user database. The connections of one caller share the
 /// lookup that is under way.
 #[derive(Clone)]
-pub struct PeerLookups {
-    pending: Arc<Mutex<PendingLookups>>,
+pub struct UserDatabaseLookups {
+    pending: Arc<Mutex<PendingUserLookups>>,
     look_up: fn(Uid, Gid, Option<Uid>) -> ConnectionPeer,
 }
 
-impl PeerLookups {
+impl UserDatabaseLookups {
     pub fn new() -> Self {
         Self {
             pending: Arc::default(),
@@ -89,9 +89,9 @@ mod tests {
             }
             ConnectionPeer::by_name(uid, gid, login)
         };
-        let lookups = PeerLookups {
+        let lookups = UserDatabaseLookups {
             look_up,
-            ..PeerLookups::new()
+            ..UserDatabaseLookups::new()
         };
         let credentials = |uid| (Uid::from_raw(uid), Gid::from_raw(uid), None);
         for _ in 0..2 * MAX_LOOKUPS {

@@ -33,20 +33,20 @@ use vgpuctl_agent::service::Service;
 use vgpuctl_api::client::{APPLY_ROUTE, RECHECK_ROUTE};
 
 use crate::compat::{azure, egs, vipu};
-use crate::daemon::documents::DocumentCache;
+use crate::daemon::documents::ApiDocumentCache;
 
 pub use listeners::TcpListeners;
 pub use socket::{bind, serve};
 
 /// The state that every HTTP handler answers from.
-pub struct HttpApi {
+pub struct HttpServerState {
     pub service: Service,
-    documents: Arc<DocumentCache>,
+    documents: Arc<ApiDocumentCache>,
     policy: watch::Sender<Arc<AccessPolicy>>,
 }
 
-/// The extractor through which a handler gets the `HttpApi`.
-pub type ApiState = State<Arc<HttpApi>>;
+/// The extractor through which a handler gets the `HttpServerState`.
+pub type HttpStateExtractor = State<Arc<HttpServerState>>;
 /// A handler's JSON answer, or its error.
 pub type JsonResult<T> = Result<Json<T>, HttpError>;
 
@@ -55,8 +55,8 @@ pub fn created(location: String, body: impl IntoResponse) -> Response {
     (StatusCode::CREATED, [(header::LOCATION, location)], body).into_response()
 }
 
-impl HttpApi {
-    pub fn new(service: Service, documents: Arc<DocumentCache>) -> Arc<Self> {
+impl HttpServerState {
+    pub fn new(service: Service, documents: Arc<ApiDocumentCache>) -> Arc<Self> {
         Arc::new(Self {
             service,
             documents,
@@ -95,7 +95,7 @@ enum ListenerKind {
     Metrics,
 }
 
-fn public_routes() -> OpenApiRouter<Arc<HttpApi>> {
+fn public_routes() -> OpenApiRouter<Arc<HttpServerState>> {
     OpenApiRouter::new()
         .routes(routes!(reads::gpus))
         .routes(routes!(reads::gpu))

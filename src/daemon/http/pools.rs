@@ -4,14 +4,14 @@ use axum::extract::State;
 use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
-use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_api::client::TEMPLATES_ROUTE;
 use vgpuctl_api::pool::{PoolGpuList, PoolList};
 use vgpuctl_core::model::DeviceRef;
 
 use super::extract::{PathParameter, QueryParameters};
 use super::values::{PoolFilter, optional_name};
-use super::{ApiState, HttpError, JsonResult};
+use super::{HttpError, HttpStateExtractor, JsonResult};
 
 /// A pool's users may call each route that begins with one of these, whatever their role.
 pub const ROUTES: [&str; 7] = [
@@ -26,15 +26,15 @@ pub const ROUTES: [&str; 7] = [
 
 /// List the pools
 #[utoipa::path(get, path = "/v1/pools", operation_id = "listPools", responses((status = OK, description = "The pools", body = PoolList)))]
-pub async fn list(State(api): ApiState) -> JsonResult<PoolList> {
+pub async fn list(State(api): HttpStateExtractor) -> JsonResult<PoolList> {
     Ok(Json(api.service.pools().await?))
 }
 
 /// List the GPUs of the caller's pools, with what is free on each, and the caller's devices
 #[utoipa::path(get, path = "/v1/devices", operation_id = "listDeviceAttributes", params(PoolFilter), responses((status = OK, description = "The GPUs", body = PoolGpuList)))]
 pub async fn devices(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
 ) -> JsonResult<PoolGpuList> {
     Ok(Json(
@@ -57,8 +57,8 @@ pub struct UnquarantineReply {
     responses((status = OK, description = "How many devices have left it", body = UnquarantineReply)),
 )]
 pub async fn unquarantine(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
 ) -> JsonResult<UnquarantineReply> {
     let device: DeviceRef = text.parse().map_err(|_| {

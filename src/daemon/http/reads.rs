@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::IntoParams;
-use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::service::HostSnapshot;
 use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_api::history::HistoryList;
@@ -16,12 +16,12 @@ use vgpuctl_core::model::ProblemCode;
 use vgpuctl_nova::NovaInventory;
 
 use super::extract::{PathParameter, QueryParameters, limit};
-use super::{ApiState, HttpApi, HttpError, JsonResult};
+use super::{HttpError, HttpServerState, HttpStateExtractor, JsonResult};
 use crate::compat::azure::gpu::{GpuList, GpuResource};
-use crate::daemon::documents::DocumentKind;
+use crate::daemon::documents::ApiDocumentKind;
 
-impl HttpApi {
-    async fn document(&self, kind: DocumentKind) -> Result<Response, HttpError> {
+impl HttpServerState {
+    async fn document(&self, kind: ApiDocumentKind) -> Result<Response, HttpError> {
         self.service.note_read();
         self.service.host_snapshot().await?;
         let documents = self.documents.latest();
@@ -45,8 +45,8 @@ fn with_age_header(snapshot: &HostSnapshot, response: impl IntoResponse) -> Resp
 
 /// List the GPUs
 #[utoipa::path(get, path = "/v1/gpus", operation_id = "listGpus", responses((status = OK, description = "The GPUs", body = GpuList)))]
-pub async fn gpus(State(api): ApiState) -> Result<Response, HttpError> {
-    api.document(DocumentKind::Gpus).await
+pub async fn gpus(State(api): HttpStateExtractor) -> Result<Response, HttpError> {
+    api.document(ApiDocumentKind::Gpus).await
 }
 
 /// Get one GPU
@@ -61,7 +61,7 @@ pub async fn gpus(State(api): ApiState) -> Result<Response, HttpError> {
     ),
 )]
 pub async fn gpu(
-    State(api): ApiState,
+    State(api): HttpStateExtractor,
     PathParameter(name): PathParameter,
 ) -> Result<Response, HttpError> {
     api.service.note_read();
@@ -82,20 +82,20 @@ pub async fn gpu(
 
 /// Get what `vgpuctl status --json` prints
 #[utoipa::path(get, path = "/v1/status", operation_id = "getStatus", responses((status = OK, description = "The status", body = HostStatus)))]
-pub async fn status(State(api): ApiState) -> Result<Response, HttpError> {
-    api.document(DocumentKind::Status).await
+pub async fn status(State(api): HttpStateExtractor) -> Result<Response, HttpError> {
+    api.document(ApiDocumentKind::Status).await
 }
 
 /// Get what `vgpuctl plan --json` prints, for the config that the daemon has loaded
 #[utoipa::path(get, path = "/v1/plan", operation_id = "getPlan", responses((status = OK, description = "The plan", body = HostPlan)))]
-pub async fn plan(State(api): ApiState) -> Result<Response, HttpError> {
-    api.document(DocumentKind::Plan).await
+pub async fn plan(State(api): HttpStateExtractor) -> Result<Response, HttpError> {
+    api.document(ApiDocumentKind::Plan).await
 }
 
 /// Get what `vgpuctl inventory --json` prints
 #[utoipa::path(get, path = "/v1/inventory", operation_id = "getInventory", responses((status = OK, description = "Nova's providers", body = NovaInventory)))]
-pub async fn inventory(State(api): ApiState) -> Result<Response, HttpError> {
-    api.document(DocumentKind::Inventory).await
+pub async fn inventory(State(api): HttpStateExtractor) -> Result<Response, HttpError> {
+    api.document(ApiDocumentKind::Inventory).await
 }
 
 /// Get the metrics, for Prometheus
@@ -105,14 +105,14 @@ pub async fn inventory(State(api): ApiState) -> Result<Response, HttpError> {
     operation_id = "getMetrics",
     responses((status = OK, description = "The metrics", body = String, content_type = "application/openmetrics-text")),
 )]
-pub async fn metrics(State(api): ApiState) -> Response {
+pub async fn metrics(State(api): HttpStateExtractor) -> Response {
     api.service.note_read();
     let documents = api.documents.latest();
     with_age_header(
         &documents.snapshot,
         (
             [(header::CONTENT_TYPE, crate::daemon::metrics::CONTENT_TYPE)],
-            documents.get(DocumentKind::Metrics),
+            documents.get(ApiDocumentKind::Metrics),
         ),
     )
 }
@@ -142,8 +142,8 @@ pub struct HistoryQuery {
     ),
 )]
 pub async fn history(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<HistoryQuery>,
 ) -> JsonResult<HistoryList> {
     let limit = limit(query.limit, vgpuctl_agent::history::MAX_KEPT_ENTRIES)?;

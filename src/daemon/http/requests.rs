@@ -5,7 +5,7 @@ use axum::response::Response;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
-use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::pool::admission::MAX_OPEN_REQUESTS;
 use vgpuctl_agent::pool::requests::RequestSpec;
 use vgpuctl_api::request::{RequestList, RequestResource};
@@ -13,7 +13,7 @@ use vgpuctl_api::request::{RequestList, RequestResource};
 use super::extract::{JsonBody, PathParameter, QueryParameters, WholeNumber, limit};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
 use super::values::{PoolFilter, RequestPriority, duration, optional_name};
-use super::{ApiState, HttpError, JsonResult, created};
+use super::{HttpError, HttpStateExtractor, JsonResult, created};
 
 /// What is given overrides the template. No field takes a command.
 #[derive(Deserialize, ToSchema)]
@@ -86,8 +86,8 @@ pub struct RequestListQuery {
 /// List the caller's requests, or for an administrator all
 #[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(PoolFilter, RequestListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
 pub async fn list(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(pool): QueryParameters<PoolFilter>,
     QueryParameters(query): QueryParameters<RequestListQuery>,
 ) -> JsonResult<RequestList> {
@@ -102,8 +102,8 @@ pub async fn list(
 /// Queue for devices, to hold them for a time
 #[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(IdempotencyKeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
 pub async fn create(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let request = api
@@ -119,8 +119,8 @@ pub async fn create(
 /// Get a request
 #[utoipa::path(get, path = "/v1/requests/{id}", operation_id = "getRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn fetch(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
 ) -> JsonResult<RequestResource> {
     Ok(Json(api.service.request(&user, parse_id(&id)?).await?))
@@ -135,8 +135,8 @@ pub struct RequestChange {
 /// Change the priority of a request in the queue
 #[utoipa::path(patch, path = "/v1/requests/{id}", operation_id = "changeRequest", params(("id" = u64, Path)), request_body = RequestChange, responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn change(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     JsonBody(change): JsonBody<RequestChange>,
 ) -> JsonResult<RequestResource> {
@@ -150,8 +150,8 @@ pub async fn change(
 /// Take a request out of the queue, or end its hold
 #[utoipa::path(post, path = "/v1/requests/{id}/release", operation_id = "releaseRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request, which may still be ending", body = RequestResource)))]
 pub async fn release(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
 ) -> JsonResult<RequestResource> {
     Ok(Json(

@@ -7,15 +7,15 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
-use vgpuctl_agent::pool::User;
-use vgpuctl_agent::pool::shares::{GpuChoice, ShareSpec};
+use vgpuctl_agent::pool::AuthenticatedUser;
+use vgpuctl_agent::pool::shares::{GpuAddressOrIndex, ShareSpec};
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
 use vgpuctl_core::model::{ObjectName, Problem, ShareIsolation, SharePriority, xgpu_only_problem};
 
 use super::extract::{PathParameter, QueryParameters, RawBody, WholeNumber};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
 use super::values::{PoolFilter, RemovalQuery, bad_value, duration, name, optional_name};
-use super::{ApiState, HttpError, JsonResult, created};
+use super::{HttpError, HttpStateExtractor, JsonResult, created};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,8 +64,8 @@ impl NewShare {
         let gpu = |text: &String| {
             let choice = text
                 .parse()
-                .map(GpuChoice::Index)
-                .or_else(|_| text.parse().map(GpuChoice::Address));
+                .map(GpuAddressOrIndex::Index)
+                .or_else(|_| text.parse().map(GpuAddressOrIndex::Address));
             choice.map_err(|cause: String| {
                 bad_value(cause, "write a PCI address, or an index such as 0")
             })
@@ -101,8 +101,8 @@ fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
 /// List the caller's shares, or for an administrator all
 #[utoipa::path(get, path = "/v1/shares", operation_id = "listShares", params(PoolFilter), responses((status = OK, description = "The shares", body = ShareList)))]
 pub async fn list(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
 ) -> JsonResult<ShareList> {
     Ok(Json(
@@ -116,8 +116,8 @@ pub async fn list(
     responses((status = CREATED, description = "It is stored, and no longer pending unless that takes over 3 s", body = ShareResource)),
 )]
 pub async fn create(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let share = api
@@ -130,8 +130,8 @@ pub async fn create(
 /// Get a share
 #[utoipa::path(get, path = "/v1/shares/{name}", operation_id = "getShare", params(("name" = String, Path)), responses((status = OK, description = "The share", body = ShareResource)))]
 pub async fn fetch(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
 ) -> JsonResult<ShareResource> {
     Ok(Json(api.service.share(&user, &parse_name(&text)?).await?))
@@ -140,8 +140,8 @@ pub async fn fetch(
 /// Renew a share's lease
 #[utoipa::path(post, path = "/v1/shares/{name}/renew", operation_id = "renewShare", params(("name" = String, Path)), responses((status = OK, description = "The share", body = ShareResource)))]
 pub async fn renew(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
 ) -> JsonResult<ShareResource> {
     Ok(Json(
@@ -155,8 +155,8 @@ pub async fn renew(
     responses((status = OK, description = "It is gone", body = ShareResource), (status = ACCEPTED, description = "It is being removed", body = ShareResource)),
 )]
 pub async fn remove(
-    State(api): ApiState,
-    Extension(user): Extension<User>,
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
     QueryParameters(RemovalQuery { force }): QueryParameters<RemovalQuery>,
 ) -> Result<Response, HttpError> {

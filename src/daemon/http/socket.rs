@@ -15,8 +15,8 @@ use vgpuctl_host::files;
 
 use super::access::ConnectionPeer;
 use super::connection::{BusyResponder, ConnectionQuota, back_off_on_error, serve_connection};
-use super::lookups::PeerLookups;
-use super::{HttpApi, ListenerKind};
+use super::lookups::UserDatabaseLookups;
+use super::{HttpServerState, ListenerKind};
 
 pub fn bind(root: &HostRoot) -> Result<UnixListener, Problem> {
     let bind = || {
@@ -28,13 +28,13 @@ pub fn bind(root: &HostRoot) -> Result<UnixListener, Problem> {
     bind().map_err(|error| files::cannot_write(&root.run_path(paths::SOCKET), &error))
 }
 
-pub async fn serve(listener: UnixListener, api: Arc<HttpApi>) {
+pub async fn serve(listener: UnixListener, api: Arc<HttpServerState>) {
     // The owner has a quota of its own, so that no other user can keep root's `apply` out.
     let owner_quota = ConnectionQuota::new();
     let others_quota = ConnectionQuota::new();
     let router = api.router(ListenerKind::Socket);
     let busy_responder = BusyResponder::new();
-    let lookups = PeerLookups::new();
+    let lookups = UserDatabaseLookups::new();
     loop {
         let Some((stream, _)) = back_off_on_error(listener.accept().await).await else {
             continue;

@@ -7,9 +7,11 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{CREATE_PARTITION, partition_count, start_daemon};
-use crate::harness::{Host, codes};
-use crate::http::{ADMIN_TOKEN, Authority, OVER_TCP, READER_TOKEN, Served, eventually};
-use crate::running::Daemon;
+use crate::harness::{TestHost, problem_codes};
+use crate::http::{
+    ADMIN_TOKEN, CertificateAuthority, READER_TOKEN, TCP_API_CONFIG, TcpDaemon, eventually,
+};
+use crate::running::DaemonProcess;
 
 const BODY_OF_ANY_CHANGE: &str = r#"{"properties": {"partitionCount": 4, "mode": "DDA"}, "gpus": [], "ignore_stopped_guests": false}"#;
 
@@ -28,18 +30,18 @@ fn routes() -> Vec<String> {
 
 #[test]
 fn a_stranger_can_read_nothing() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "");
-    let Served {
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "");
+    let TcpDaemon {
         authority,
         api_url,
         metrics_url,
         ..
     } = &served;
     let unknown_clients = [
-        served.stranger(),
-        served.stranger().with_token(""),
-        served.stranger().with_token(&ADMIN_TOKEN[..16]),
+        served.anonymous_client(),
+        served.anonymous_client().with_token(""),
+        served.anonymous_client().with_token(&ADMIN_TOKEN[..16]),
         authority.client(metrics_url, None),
         authority.client(api_url, Some(authority.issue("mallory", &[], 4000))),
         // The client `ci` is known by its token alone.
@@ -57,7 +59,7 @@ fn a_stranger_can_read_nothing() {
         }
     }
     for certificate in [
-        Authority::new().issue("prometheus", &[], 4000),
+        CertificateAuthority::new().issue("prometheus", &[], 4000),
         authority.issue("prometheus", &[], 2000),
     ] {
         assert!(
@@ -78,14 +80,17 @@ fn a_stranger_can_read_nothing() {
 
 #[test]
 fn a_reader_can_change_nothing() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "");
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "");
     let by_certificate = served.authority.client(
         &served.api_url,
         Some(served.authority.issue("prometheus", &[], 4000)),
     );
     let before = host.files();
-    for reader in [served.stranger().with_token(READER_TOKEN), by_certificate] {
+    for reader in [
+        served.anonymous_client().with_token(READER_TOKEN),
+        by_certificate,
+    ] {
         for route in routes() {
             assert!(
                 [200, 404, 405].contains(&reader.get(&route).status),
@@ -99,20 +104,26 @@ fn a_reader_can_change_nothing() {
                 );
             }
         }
-        assert_eq!(reader.get("/v1/jobs").is(200), json!({"value": []}));
+        assert_eq!(
+            reader.get("/v1/jobs").expect_status(200),
+            json!({"value": []})
+        );
     }
     assert_eq!(host.files(), before);
 }
 
 #[test]
 fn an_administrator_runs_jobs_under_its_name_but_not_on_the_metrics_listener() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "");
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "");
     let certificate = served
         .authority
         .issue("anything", &["deploy.example.org"], 4000);
     for (administrator, name) in [
-        (served.stranger().with_token(ADMIN_TOKEN), "client ci"),
+        (
+            served.anonymous_client().with_token(ADMIN_TOKEN),
+            "client ci",
+        ),
         (
             served.authority.client(&served.api_url, Some(certificate)),
             "client deploy.example.org",
@@ -123,67 +134,67 @@ fn an_administrator_runs_jobs_under_its_name_but_not_on_the_metrics_listener() {
         assert_eq!(job["createdBy"], json!(name));
         administrator
             .send(Method::POST, "/internal/v1/apply", BODY_OF_ANY_CHANGE)
-            .refuses(404, "not-found");
+            .expect_error(404, "not-found");
         administrator
             .send(Method::DELETE, "/v1/gpus", "")
-            .refuses(405, "bad-method");
+            .expect_error(405, "bad-method");
     }
     let scraper = served
         .authority
         .client(&served.metrics_url, None)
         .with_token(ADMIN_TOKEN);
     assert!(scraper.get("/metrics").text.contains("vgpuctl_gpu_state"));
-    scraper.get("/v1/gpus").refuses(404, "not-found");
+    scraper.get("/v1/gpus").expect_error(404, "not-found");
     scraper
         .put_job(CREATE_PARTITION, partition_count(2))
-        .refuses(404, "not-found");
+        .expect_error(404, "not-found");
 }
 
 #[test]
 fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothing() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "");
-    let reader = served.stranger().with_token(READER_TOKEN);
-    reader.get("/v1/gpus").is(200);
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "");
+    let reader = served.anonymous_client().with_token(READER_TOKEN);
+    reader.get("/v1/gpus").expect_status(200);
 
     host.configure(
-        &OVER_TCP
+        &TCP_API_CONFIG
             .replace("role = \"reader\"", "role = \"administrator\"")
             .replace("refresh", "oops"),
     );
     host.run("apply")
         .exits(2)
-        .says("whoever the last good `[api]` lets in still is");
+        .stderr_has("whoever the last good `[api]` lets in still is");
     reader
         .put_job(CREATE_PARTITION, partition_count(4))
-        .refuses(403, "forbidden");
+        .expect_error(403, "forbidden");
 
-    host.configure(OVER_TCP);
+    host.configure(TCP_API_CONFIG);
     host.write("tls/dashboard.token", "short");
     host.write("tls/server.key", "");
     host.run("apply")
         .exits(1)
-        .says("\"dashboard\" is not let in")
-        .says("/tls/server.key for TLS");
-    reader.get("/v1/gpus").refuses(401, "unauthorized");
-    let administrator = served.stranger().with_token(ADMIN_TOKEN);
-    let status = administrator.get("/v1/status").is(200);
-    assert_eq!(codes(&status), ["api-failed"; 2]);
+        .stderr_has("\"dashboard\" is not let in")
+        .stderr_has("/tls/server.key for TLS");
+    reader.get("/v1/gpus").expect_error(401, "unauthorized");
+    let administrator = served.anonymous_client().with_token(ADMIN_TOKEN);
+    let status = administrator.get("/v1/status").expect_status(200);
+    assert_eq!(problem_codes(&status), ["api-failed"; 2]);
 
-    let renewed = Authority::new();
-    renewed.equip(&host);
-    host.ok("apply");
+    let renewed = CertificateAuthority::new();
+    renewed.write_tls_files(&host);
+    host.run_ok("apply");
     let reader = renewed
         .client(&served.api_url, None)
         .with_token(READER_TOKEN);
-    reader.get("/v1/gpus").is(200);
+    reader.get("/v1/gpus").expect_status(200);
 
-    host.configure(OVER_TCP.split("clients").next().unwrap());
-    host.ok("apply");
-    reader.get("/v1/gpus").refuses(401, "unauthorized");
+    host.configure(TCP_API_CONFIG.split("clients").next().unwrap());
+    host.run_ok("apply");
+    reader.get("/v1/gpus").expect_error(401, "unauthorized");
 
     host.configure("");
-    host.ok("apply");
+    host.run_ok("apply");
     assert!(TcpStream::connect(&served.api_url["https://".len()..]).is_err());
     eventually(|| match reader.try_send(Method::GET, "/v1/gpus", "") {
         Ok(reply) => Err(reply.text),
@@ -193,31 +204,31 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
 
 #[test]
 fn a_port_that_is_taken_holds_up_no_gpu_and_is_used_once_it_is_free() {
-    let host = Host::reference();
-    let authority = Authority::new();
+    let host = TestHost::with_reference_layout();
+    let authority = CertificateAuthority::new();
     let other_listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = other_listener.local_addr().unwrap().to_string();
-    authority.equip(&host);
+    authority.write_tls_files(&host);
     host.write(
         "etc/vgpuctl/config.d/api.toml",
-        OVER_TCP.replacen("127.0.0.1:0", &address, 1),
+        TCP_API_CONFIG.replacen("127.0.0.1:0", &address, 1),
     );
-    host.ok("sim reboot");
-    let daemon = Daemon::start(&host, "", "cannot listen on");
-    daemon.logs("2 converged");
-    assert_eq!(codes(&host.json("apply", 1)), ["api-failed"]);
+    host.run_ok("sim reboot");
+    let daemon = DaemonProcess::start(&host, "", "cannot listen on");
+    daemon.wait_for_log("2 converged");
+    assert_eq!(problem_codes(&host.run_json("apply", 1)), ["api-failed"]);
     drop(other_listener);
-    daemon.logs(&format!("serving the API on https://{address}"));
+    daemon.wait_for_log(&format!("serving the API on https://{address}"));
     authority
         .client(&format!("https://{address}"), None)
         .with_token(READER_TOKEN)
         .get("/v1/status")
-        .is(200);
+        .expect_status(200);
 }
 
 #[test]
 fn a_token_that_every_user_may_read_is_warned_of() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.write("token", READER_TOKEN);
     std::fs::set_permissions(
         host.path("token"),
@@ -226,5 +237,8 @@ fn a_token_that_every_user_may_read_is_warned_of() {
     .unwrap();
     host.configure("api.clients = [{ name = 'a', role = 'reader', token_file = '/token' }]");
     let _daemon = start_daemon(&host);
-    assert_eq!(codes(&host.json("apply", 0)), ["secret-exposed"]);
+    assert_eq!(
+        problem_codes(&host.run_json("apply", 0)),
+        ["secret-exposed"]
+    );
 }

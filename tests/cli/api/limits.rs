@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use reqwest::Method;
 
 use super::{CREATE_PARTITION, partition_count, start_daemon};
-use crate::harness::{DEADLINE, Host};
-use crate::http::{Api, Served, eventually};
+use crate::harness::{DEADLINE, TestHost};
+use crate::http::{TcpDaemon, TestApiClient, eventually};
 
 /// Reads all that the daemon sends before it hangs up.
 fn read_reply(mut stream: impl Read) -> String {
@@ -19,7 +19,7 @@ fn read_reply(mut stream: impl Read) -> String {
     String::from_utf8(bytes).unwrap()
 }
 
-fn connect_and_send(host: &Host, text: &str) -> UnixStream {
+fn connect_and_send(host: &TestHost, text: &str) -> UnixStream {
     let mut stream = UnixStream::connect(host.path("run/vgpuctl/api.sock")).unwrap();
     stream.set_read_timeout(Some(DEADLINE)).unwrap();
     _ = stream.write_all(text.as_bytes());
@@ -28,23 +28,23 @@ fn connect_and_send(host: &Host, text: &str) -> UnixStream {
 
 #[test]
 fn a_request_that_is_too_large_is_refused() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let (_daemon, api) = start_daemon(&host);
     let padded = |bytes| format!("{:bytes$}", r#"{"properties": {"partitionCount": 3}}"#);
     api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &padded(65_535))
-        .refuses(422, "does-not-fit");
+        .expect_error(422, "does-not-fit");
     api.send(
         Method::PUT,
         "/v1/jobs/GpuCreatePartition",
         &(padded(65_535) + "  "),
     )
-    .refuses(413, "limit");
+    .expect_error(413, "limit");
     api.send(
         Method::PUT,
         "/v1/jobs/GpuCreatePartition",
         &"[".repeat(60_000),
     )
-    .refuses(400, "bad-request");
+    .expect_error(400, "bad-request");
     let head = format!(
         "GET /v1/gpus HTTP/1.1\r\nHost: {}\r\n\r\n",
         "a".repeat(100_000)
@@ -56,14 +56,14 @@ fn a_request_that_is_too_large_is_refused() {
         "/v1/history?limit=x",
         "/v1/history?before=-1",
     ] {
-        api.get(query).refuses(400, "bad-request");
+        api.get(query).expect_error(400, "bad-request");
     }
 }
 
 #[test]
 fn a_client_that_falls_silent_is_hung_up_on() {
-    let host = Host::simulated("");
-    let served = Served::start(&host, "");
+    let host = TestHost::simulated("");
+    let served = TcpDaemon::start(&host, "");
     let no_handshake = TcpStream::connect(&served.api_url["https://".len()..]).unwrap();
     no_handshake.set_read_timeout(Some(DEADLINE)).unwrap();
     let [nothing, half_a_head, half_a_body, no_next_request] = [
@@ -87,7 +87,7 @@ fn a_client_that_falls_silent_is_hung_up_on() {
 
 #[test]
 fn a_peer_has_only_so_many_connections() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let _daemon = start_daemon(&host);
     let request = "GET /v1/jobs HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
     // On a slow machine the first connection may time out before the last is made.
@@ -102,18 +102,19 @@ fn a_peer_has_only_so_many_connections() {
     });
     let waiting_command = host.command("job list").spawn().unwrap();
     drop(connections);
-    crate::harness::finish(waiting_command, "job list".into()).exits(0);
-    eventually(|| Api::on_socket(&host).try_send(Method::GET, "/v1/jobs", ""));
+    crate::harness::wait_for_output(waiting_command, "job list".into()).exits(0);
+    eventually(|| TestApiClient::on_socket(&host).try_send(Method::GET, "/v1/jobs", ""));
 }
 
 #[test]
 fn only_so_many_jobs_wait() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     let (_daemon, api) = start_daemon(&host);
-    host.ok("sim fault delay 1h");
+    host.run_ok("sim fault delay 1h");
     for _ in 0..64 {
-        api.put_job(CREATE_PARTITION, partition_count(4)).is(201);
+        api.put_job(CREATE_PARTITION, partition_count(4))
+            .expect_status(201);
     }
     api.put_job(CREATE_PARTITION, partition_count(4))
-        .refuses(429, "too-many-jobs");
+        .expect_error(429, "too-many-jobs");
 }

@@ -1,8 +1,10 @@
 //! The metrics' values. `tests/api` shows that Prometheus reads them.
 
 use super::{poll_until, start_daemon};
-use crate::harness::{Host, REFERENCE, SLICED_GPU, definition, retyped};
-use crate::http::Api;
+use crate::harness::{
+    REFERENCE_CONFIG, SLICED_GPU, TestHost, definition, reference_with_sliced_type,
+};
+use crate::http::TestApiClient;
 
 /// Gives the values of a metric's samples whose lines contain all these parts.
 fn sample_values(text: &str, name: &str, parts: &[&str]) -> Vec<f64> {
@@ -17,15 +19,15 @@ fn sample_values(text: &str, name: &str, parts: &[&str]) -> Vec<f64> {
 }
 
 /// Scrapes the metrics until they include the named one.
-fn scrape_until_present(api: &Api, name: &str) -> String {
+fn scrape_until_present(api: &TestApiClient, name: &str) -> String {
     poll_until(|| api.get("/metrics").text, |text| text.contains(name))
 }
 
 #[test]
 fn state_drift_and_capacity_are_by_gpu_and_type() {
-    let host = Host::reference();
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.configure(&retyped("nvidia-694"));
+    let host = TestHost::with_reference_layout();
+    host.run_ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.configure(&reference_with_sliced_type("nvidia-694"));
     let (_daemon, api) = start_daemon(&host);
     let text = scrape_until_present(&api, "vgpuctl_gpu_utilization_ratio");
     let gpu_values = |name, part| sample_values(&text, name, &[SLICED_GPU, part]);
@@ -48,7 +50,7 @@ fn state_drift_and_capacity_are_by_gpu_and_type() {
 #[test]
 fn a_vgpu_s_readings_have_its_guest_s_name_and_a_missing_one_is_no_zero() {
     for interface in ["mdev", "vfio"] {
-        let host = Host::converged(&format!("--interface {interface}"), REFERENCE);
+        let host = TestHost::converged(&format!("--interface {interface}"), REFERENCE_CONFIG);
         for verb in [
             "start-guest busy --vgpu 0000:65:00.4",
             "load-guest busy --percent 40 --framebuffer-mib 2048",
@@ -56,7 +58,7 @@ fn a_vgpu_s_readings_have_its_guest_s_name_and_a_missing_one_is_no_zero() {
             "start-guest on-mig --vgpu 0000:17:00.4",
             "load-guest on-mig --percent 90 --framebuffer-mib 1 --unlicensed",
         ] {
-            host.ok(&format!("sim {verb}"));
+            host.run_ok(&format!("sim {verb}"));
         }
         let (_daemon, api) = start_daemon(&host);
         let text = scrape_until_present(&api, "vgpuctl_vgpu_licensed");
@@ -86,12 +88,12 @@ fn a_vgpu_s_readings_have_its_guest_s_name_and_a_missing_one_is_no_zero() {
 
 #[test]
 fn under_vendor_vfio_a_guest_s_two_vgpus_on_one_gpu_are_not_told_apart_by_guessing() {
-    let host = Host::converged(
+    let host = TestHost::converged(
         "--interface vfio",
         &definition(SLICED_GPU, "equal_vgpus = 2"),
     );
-    host.ok("sim start-guest both --vgpu 0000:65:00.4 --vgpu 0000:65:00.5");
-    host.ok("sim load-guest both --percent 10");
+    host.run_ok("sim start-guest both --vgpu 0000:65:00.4 --vgpu 0000:65:00.5");
+    host.run_ok("sim load-guest both --percent 10");
     let (_daemon, api) = start_daemon(&host);
     let text = scrape_until_present(&api, "vgpuctl_gpu_utilization_ratio");
     assert_eq!(sample_values(&text, "vgpu_info", &["both"]).len(), 2);

@@ -1,7 +1,7 @@
 //! The limits on libvirt's domain files.
 
 use super::{MIB, join_numbered, run_capped, with_each_endless_file, write_linked_files};
-use crate::harness::{Host, MIG_GPU, SLICED_GPU, codes, definition};
+use crate::harness::{MIG_GPU, SLICED_GPU, TestHost, definition, problem_codes};
 
 const DOMAIN_FILE: &str = "etc/libvirt/qemu/a.xml";
 
@@ -20,8 +20,8 @@ fn element_with_attributes(prefix: &str, count: usize) -> String {
 }
 
 /// Builds a host whose config would remove the vGPUs of the first GPU.
-fn host_with_pending_removal() -> Host {
-    let host = Host::reference();
+fn host_with_pending_removal() -> TestHost {
+    let host = TestHost::with_reference_layout();
     host.configure(
         &(definition(MIG_GPU, "vgpus = {}") + &definition(SLICED_GPU, "equal_vgpus = 2")),
     );
@@ -34,8 +34,8 @@ fn a_domain_beyond_a_limit_claims_every_vgpu() {
     let assert_refused = |cause: &str| {
         run_capped(&host, "plan")
             .exits(3)
-            .says("a.xml: ")
-            .says(cause);
+            .stderr_has("a.xml: ")
+            .stderr_has(cause);
     };
     with_each_endless_file(&host, DOMAIN_FILE, assert_refused);
     let entity = |n| format!("<!ENTITY e{} '{}'>", n + 1, format!("&e{n};").repeat(9));
@@ -81,7 +81,7 @@ fn a_domain_beyond_a_limit_claims_every_vgpu() {
     write_linked_files(&host, 16_384, |n| format!("etc/libvirt/qemu/{n}"), "");
     run_capped(&host, "plan")
         .exits(3)
-        .says("qemu: it has more than 16384 entries");
+        .stderr_has("qemu: it has more than 16384 entries");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn the_worst_domains_within_the_limits_are_read() {
     let host = host_with_pending_removal();
     let assert_domains_are_read = || {
         assert_eq!(
-            codes(&run_capped(&host, "--json plan").exits(3).json()),
+            problem_codes(&run_capped(&host, "--json plan").exits(3).json()),
             ["device-claimed"]
         )
     };
@@ -104,7 +104,7 @@ fn the_worst_domains_within_the_limits_are_read() {
     ] {
         host.write(DOMAIN_FILE, domain_xml(&inside));
         assert_domains_are_read();
-        run_capped(&host, "status").exits(0).prints("claimed");
+        run_capped(&host, "status").exits(0).stdout_has("claimed");
     }
     for n in 1..4096 {
         host.write(

@@ -6,12 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::json;
 
 use super::{capped_command, edit_json, join_numbered, run_capped, with_each_endless_file};
-use crate::fake_root::{FIRST, host_with};
-use crate::harness::{Host, MIG_GPU, definition, run};
+use crate::fake_root::{FIRST_GPU, host_with_mdev_parents};
+use crate::harness::{MIG_GPU, TestHost, definition, run};
 
 #[test]
 fn of_all_that_a_program_prints_the_end_is_kept() {
-    let host = host_with(&[FIRST]);
+    let host = host_with_mdev_parents(&[FIRST_GPU]);
     host.write(
         "bin/sh",
         "#!/bin/sh\nyes | head -c 1000000; echo the cause; exit 1\n",
@@ -20,24 +20,24 @@ fn of_all_that_a_program_prints_the_end_is_kept() {
     host.configure("[nova]\nconfig_file = '/etc/nova/vgpu.conf'\non_change = 'restart'");
     run(&mut capped_command(&host, "--root", "apply"))
         .exits(1)
-        .says("the cause");
+        .stderr_has("the cause");
 }
 
 #[test]
 fn an_endless_file_in_sysfs_or_in_run_holds_up_no_observation() {
-    let host = host_with(&[FIRST]);
-    let device = |file| format!("sys/bus/pci/devices/{FIRST}/{file}");
+    let host = host_with_mdev_parents(&[FIRST_GPU]);
+    let device = |file| format!("sys/bus/pci/devices/{FIRST_GPU}/{file}");
     for path in [
         device("sriov_totalvfs"),
         device("mdev_supported_types/i915-GVTg_V5_4/description"),
         "proc/sys/kernel/hostname".into(),
-        format!("run/udev/data/+pci:{FIRST}"),
-        format!("run/vgpuctl/working/{FIRST}"),
+        format!("run/udev/data/+pci:{FIRST_GPU}"),
+        format!("run/vgpuctl/working/{FIRST_GPU}"),
         "run/vgpuctl/nvml.lock".into(),
     ] {
         let types = || run(&mut capped_command(&host, "--root", "types"));
         with_each_endless_file(&host, &path, |_| {
-            types().exits(0).prints("GVTg_V5_4");
+            types().exits(0).stdout_has("GVTg_V5_4");
         });
     }
 }
@@ -52,7 +52,7 @@ fn a_simulated_card_has_the_sizes_of_a_real_one() {
         ("types/0/framebuffer_mib", json!(u64::MAX)),
         ("types/0/slots/0", json!(u32::MAX)),
     ] {
-        let host = Host::simulated("");
+        let host = TestHost::simulated("");
         edit_json(&host, "sim/host.json", |stored| {
             *stored
                 .pointer_mut(&format!("/host/cards/a100-80gb/{pointer}"))
@@ -60,13 +60,13 @@ fn a_simulated_card_has_the_sizes_of_a_real_one() {
         });
         run_capped(&host, "status")
             .exits(2)
-            .says("host.json: the GPU at 0000:17:00.0 has a size, a count or a name");
+            .stderr_has("host.json: the GPU at 0000:17:00.0 has a size, a count or a name");
     }
 }
 
 #[test]
 fn a_made_up_card_does_not_keep_the_planner_for_ever() {
-    let host = Host::simulated("--gpu a100-80gb@0000:17:00.0");
+    let host = TestHost::simulated("--gpu a100-80gb@0000:17:00.0");
     edit_json(&host, "sim/host.json", |stored| {
         let profile = &mut stored["host"]["cards"]["a100-80gb"]["profiles"][0];
         profile["max"] = json!(32);
@@ -75,9 +75,9 @@ fn a_made_up_card_does_not_keep_the_planner_for_ever() {
     host.configure(&definition(MIG_GPU, "mig_devices = { '1g.10gb' = 16 }"));
     run_capped(&host, "plan")
         .exits(0)
-        .prints("1g.10gb at slice 15");
+        .stdout_has("1g.10gb at slice 15");
 
-    let host = Host::simulated("--gpu l40s@0000:17:00.0");
+    let host = TestHost::simulated("--gpu l40s@0000:17:00.0");
     edit_json(&host, "sim/host.json", |stored| {
         // Each type has slots of its own, and every slot is even, so that the last vGPU finds none.
         let types = stored["host"]["cards"]["l40s"]["types"]
@@ -95,16 +95,16 @@ fn a_made_up_card_does_not_keep_the_planner_for_ever() {
         MIG_GPU,
         &format!("vgpus = {{ {types} 2164 = 2 }}"),
     ));
-    run_capped(&host, "plan").exits(2).says("no room");
+    run_capped(&host, "plan").exits(2).stderr_has("no room");
 }
 
 #[test]
 fn a_driver_s_name_does_not_steer_the_terminal() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     edit_json(&host, "sim/host.json", |stored| {
         stored["host"]["gpus"][MIG_GPU]["driver"] = json!("a\u{9b}2J")
     });
     run_capped(&host, "types")
         .exits(0)
-        .prints("Its driver is a\\u{9b}2J,");
+        .stdout_has("Its driver is a\\u{9b}2J,");
 }

@@ -1,17 +1,17 @@
 //! The limits on YAML, and on the configs that the imports make of it.
 
 use super::{MIB, fill_one_mib, join_numbered, run_capped};
-use crate::harness::{Host, Ran};
+use crate::harness::{CommandOutput, TestHost};
 
 const CARD: &str = "{pci_address: '17:00.0', mig_devices: {1g.10gb: 1}}";
 
-fn import(format: &str, yaml: &str) -> Ran {
+fn import(format: &str, yaml: &str) -> CommandOutput {
     assert!(yaml.len() <= MIB);
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.write("input.yaml", yaml);
     let output = run_capped(&host, &format!("import {format} host/input.yaml"));
     host.configure(&output.stdout);
-    host.ok("validate --offline");
+    host.run_ok("validate --offline");
     output
 }
 
@@ -38,12 +38,12 @@ fn yaml_that_grows_too_large_is_refused() {
     for yaml in yaml_bombs() {
         import("ansible", &yaml)
             .exits(2)
-            .says("input.yaml:")
-            .says("with its aliases filled in");
+            .stderr_has("input.yaml:")
+            .stderr_has("with its aliases filled in");
     }
     import("ansible", &fill_one_mib("", "[", ""))
         .exits(2)
-        .says("input.yaml:1");
+        .stderr_has("input.yaml:1");
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn yaml_within_the_limits_is_read() {
     let dense = format!("{list}a: [{}]", "{a: {}},".repeat(33_000));
     let keys = list.clone() + &join_numbered(49_000, |n| format!("k{n}: 1\n"));
     for yaml in [shared, dense, keys] {
-        import("ansible", &yaml).exits(0).prints("1g.10gb");
+        import("ansible", &yaml).exits(0).stdout_has("1g.10gb");
     }
 }
 
@@ -74,7 +74,7 @@ fn jinja_that_grows_too_large_is_refused() {
     for variables in [long_key, doubled] {
         import("ansible", &(variables + "vgpu_definitions: '{{b}}'"))
             .exits(2)
-            .says("grows too large");
+            .stderr_has("grows too large");
     }
 }
 
@@ -84,10 +84,10 @@ fn the_cards_of_an_import_are_limited() {
     let cards = |count| format!("vgpu_definitions:\n{}", join_numbered(count, card));
     import("ansible", &cards(1024))
         .exits(0)
-        .prints("03ff:17:00.0");
+        .stdout_has("03ff:17:00.0");
     import("ansible", &cards(1025))
         .exits(2)
-        .says("input.yaml lists more than 1024 cards");
+        .stderr_has("input.yaml lists more than 1024 cards");
 }
 
 #[test]
@@ -103,15 +103,15 @@ fn an_import_is_never_too_large_to_be_a_config() {
         &format!("a: &a [{vfs}]\nvgpu_definitions:\n{cards}"),
     )
     .exits(2)
-    .says("more than 768 KiB");
+    .stderr_has("more than 768 KiB");
 
     let keys = join_numbered(4000, |n| format!("  {}{n}: 1\n", "k".repeat(240)));
     let many_unknown_keys =
         format!("vgpu_definitions:\n- pci_address: '17:00.0'\n  mig_devices: {{}}\n{keys}");
     import("ansible", &many_unknown_keys)
         .exits(0)
-        .prints("the other notes are too long")
-        .prints("0000:17:00.0");
+        .stdout_has("the other notes are too long")
+        .stdout_has("0000:17:00.0");
 }
 
 #[test]
@@ -125,11 +125,11 @@ fn a_config_of_nvidia_s_tools_is_limited() {
     };
     import("mig-parted", &file("a", &entries(1024)))
         .exits(0)
-        .prints("10de:03ff");
+        .stdout_has("10de:03ff");
     let absent = |count| format!("[{{mig-enabled: true, devices: [{}]}}]", "9,".repeat(count));
     import("mig-parted", &file(&"n".repeat(256), &absent(2000)))
         .exits(0)
-        .says("no GPU of that index");
+        .stderr_has("no GPU of that index");
     let wide = format!(
         "[{{devices: all, mig-enabled: true, mig-devices: {}}}]",
         "x".repeat(4096)
@@ -150,7 +150,7 @@ fn a_config_of_nvidia_s_tools_is_limited() {
         ),
         (file(&"n".repeat(MIB / 2), "1"), "has no list"),
     ] {
-        import("mig-parted", &yaml).exits(2).says(cause);
+        import("mig-parted", &yaml).exits(2).stderr_has(cause);
     }
 }
 
@@ -161,10 +161,12 @@ fn a_template_and_its_embedded_configs_are_limited() {
         "{{a}}\n",
         "",
     );
-    import("mig-parted", &deep).exits(2).says("helm template");
+    import("mig-parted", &deep)
+        .exits(2)
+        .stderr_has("helm template");
     let embedded =
         serde_json::json!({"a": format!("mig-configs: 1\n{}", yaml_bombs()[0])}).to_string();
     import("mig-parted", &embedded)
         .exits(2)
-        .says("with its aliases filled in");
+        .stderr_has("with its aliases filled in");
 }

@@ -5,14 +5,14 @@ use super::imports::yaml_bombs;
 use super::{
     MIB, fill_one_mib, join_numbered, run_capped, with_each_endless_file, write_linked_files,
 };
-use crate::harness::{Host, Ran};
+use crate::harness::{CommandOutput, TestHost};
 
 const NOVA_CONF: &str = "etc/nova/nova.conf";
 const CLOUDS_YAML: &str = "etc/openstack/clouds.yaml";
 
-fn check_nova_conf(conf: &str) -> Ran {
+fn check_nova_conf(conf: &str) -> CommandOutput {
     assert!(conf.len() <= MIB);
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.write(NOVA_CONF, conf);
     run_capped(&host, "nova check")
 }
@@ -33,32 +33,32 @@ fn conf_with_patterns(count: usize) -> String {
 
 #[test]
 fn an_endless_file_is_refused() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     with_each_endless_file(&host, NOVA_CONF, |cause| {
         run_capped(&host, "nova check")
             .exits(1)
-            .says(NOVA_CONF)
-            .says(cause);
+            .stderr_has(NOVA_CONF)
+            .stderr_has(cause);
     });
     host.write(NOVA_CONF, "");
     with_each_endless_file(&host, CLOUDS_YAML, |cause| {
         run_capped(&host, "nova check")
             .exits(2)
-            .says(CLOUDS_YAML)
-            .says(cause);
+            .stderr_has(CLOUDS_YAML)
+            .stderr_has(cause);
     });
 }
 
 #[test]
 fn a_clouds_yaml_that_grows_too_large_is_refused() {
-    let host = Host::simulated("");
+    let host = TestHost::simulated("");
     host.write(NOVA_CONF, "");
     for yaml in yaml_bombs() {
         host.write(CLOUDS_YAML, yaml);
         run_capped(&host, "nova check")
             .exits(2)
-            .says("clouds.yaml:")
-            .says("with its aliases filled in");
+            .stderr_has("clouds.yaml:")
+            .stderr_has("with its aliases filled in");
     }
 }
 
@@ -77,14 +77,14 @@ fn nova_s_files_are_limited_together() {
             "001.conf: with it Nova's files have more than 4 MiB or 65536",
         ),
     ] {
-        let host = Host::simulated("");
+        let host = TestHost::simulated("");
         write_linked_files(
             &host,
             count,
             |n| format!("etc/nova/nova.conf.d/{n:03}.conf"),
             &content,
         );
-        run_capped(&host, "nova check").exits(1).says(cause);
+        run_capped(&host, "nova check").exits(1).stderr_has(cause);
     }
 }
 
@@ -124,7 +124,10 @@ fn a_nova_conf_beyond_a_limit_is_refused() {
             "more than 256 addresses with patterns",
         ),
     ] {
-        check_nova_conf(&conf).exits(1).says(NOVA_CONF).says(cause);
+        check_nova_conf(&conf)
+            .exits(1)
+            .stderr_has(NOVA_CONF)
+            .stderr_has(cause);
     }
     let pattern = format!(
         "[pci]\nalias = {{\"address\": {{\"bus\": \"{}\"}}}}",
@@ -132,10 +135,10 @@ fn a_nova_conf_beyond_a_limit_is_refused() {
     );
     check_nova_conf(&pattern)
         .exits(4)
-        .prints("its `address` cannot be read");
+        .stdout_has("its `address` cannot be read");
     check_nova_conf(&format!("[pci]\nalias = {}", "[".repeat(100_000)))
         .exits(4)
-        .prints("this is not JSON");
+        .stdout_has("this is not JSON");
 }
 
 #[test]
@@ -156,6 +159,6 @@ fn the_worst_nova_conf_within_the_limits_is_read() {
     ] {
         check_nova_conf(&conf)
             .exits(0)
-            .prints("agrees with the host");
+            .stdout_has("agrees with the host");
     }
 }

@@ -39,7 +39,10 @@ fn a_corrupt_definition_is_named_hides_no_other_and_can_be_undefined() {
         huge.as_bytes(),
     ] {
         test_host.host.write(&path, content);
-        let listed = test_host.run("mdevctl list --defined").exits(0).says(&path);
+        let listed = test_host
+            .run("mdevctl list --defined")
+            .exits(0)
+            .stderr_has(&path);
         assert_eq!(
             listed.stdout,
             format!("{GOOD_UUID} {PARENT} nvidia-700 auto\n")
@@ -47,7 +50,7 @@ fn a_corrupt_definition_is_named_hides_no_other_and_can_be_undefined() {
         test_host
             .run(&format!("mdevctl start-parent-mdevs {PARENT}"))
             .exits(0)
-            .says(&path);
+            .stderr_has(&path);
         let written: Vec<_> = test_host.apply_sysfs_writes(false).into_values().collect();
         assert_eq!(written, [GOOD_UUID]);
 
@@ -55,7 +58,7 @@ fn a_corrupt_definition_is_named_hides_no_other_and_can_be_undefined() {
             test_host
                 .run(&format!("mdevctl {verb} -u {BAD_UUID}"))
                 .exits(1)
-                .says(&path);
+                .stderr_has(&path);
         }
         test_host
             .run(&format!(
@@ -95,14 +98,14 @@ fn a_parent_or_a_type_is_never_a_path() {
             test_host
                 .run_with_input(&words, r#"{"mdev_type":"nvidia-700","start":"auto"}"#)
                 .exits(1)
-                .says("parent");
+                .stderr_has("parent");
         }
     }
     let type_id = "../../matrix/mdev_supported_types/nvidia-700";
     test_host
         .run(&format!("mdevctl start -p {PARENT} -t {type_id}"))
         .exits(1)
-        .says("does not support mdev type");
+        .stderr_has("does not support mdev type");
     assert_eq!(test_host.host.files(), before);
 }
 
@@ -138,7 +141,7 @@ fn an_attribute_cannot_leave_its_device_s_directory() {
         test_host
             .run_with_input(&words, &json.to_string())
             .exits(1)
-            .says("Invalid attribute");
+            .stderr_has("Invalid attribute");
         assert_eq!(fs::read_to_string(&other_remove_file).unwrap(), "");
     }
 }
@@ -178,7 +181,7 @@ fn a_definition_is_replaced_whole_from_outside_its_directory() {
     let listed = test_host
         .run("mdevctl list --defined")
         .exits(0)
-        .prints("manual");
+        .stdout_has("manual");
     assert_eq!(listed.stderr, "");
 }
 
@@ -189,11 +192,11 @@ fn what_makes_mdevctl_panic_or_fill_its_memory_is_an_error() {
     test_host
         .run_with_input(&words, r#"{"mdev_type":7,"start":"auto"}"#)
         .exits(1)
-        .says("invalid json");
+        .stderr_has("invalid json");
     test_host
         .run(&format!("mdevctl define -p {PARENT} --jsonfile /dev/zero"))
         .exits(1)
-        .says("larger than");
+        .stderr_has("larger than");
 
     test_host.add_script(
         "etc/mdevctl.d/scripts.d/callouts/binary",
@@ -205,7 +208,9 @@ fn what_makes_mdevctl_panic_or_fill_its_memory_is_an_error() {
     command
         .env("MDEVCTL_ENV_ROOT", test_host.host.path(""))
         .stdout(File::create("/dev/full").unwrap());
-    run(&mut command).exits(1).says("Failed to write data");
+    run(&mut command)
+        .exits(1)
+        .stderr_has("Failed to write data");
     assert!(
         test_host
             .take_text("calls")
@@ -226,9 +231,9 @@ fn the_environment_names_the_root_unless_an_option_does_and_sets_the_log_level()
             .env("MDEVCTL_ENV_ROOT", root)
             .env("MDEVCTL_LOG", level))
         .exits(0)
-        .prints(GOOD_UUID)
+        .stdout_has(GOOD_UUID)
     };
-    list(&[], "host", "warn").says(BAD_UUID);
+    list(&[], "host", "warn").stderr_has(BAD_UUID);
     assert_eq!(list(&["--root", "host"], "elsewhere", "error").stderr, "");
 }
 
@@ -245,14 +250,14 @@ fn without_the_group_s_node_only_a_clean_scan_allows_a_stop() {
     )
     .unwrap();
     let stop = || test_host.run(&format!("mdevctl stop -u {GOOD_UUID}"));
-    stop().exits(1).says("does not rule a holder out");
+    stop().exits(1).stderr_has("does not rule a holder out");
     fs::create_dir_all(test_host.host.path("proc/1/fd")).unwrap();
     symlink(
         "anon_inode:[vfio-device]",
         test_host.host.path("proc/1/fd/3"),
     )
     .unwrap();
-    stop().exits(1).says("does not rule a holder out");
+    stop().exits(1).stderr_has("does not rule a holder out");
     fs::remove_file(test_host.host.path("proc/1/fd/3")).unwrap();
     let hostdev =
         format!("<hostdev type='mdev'><source><address uuid='{GOOD_UUID}'/></source></hostdev>");
@@ -263,7 +268,7 @@ fn without_the_group_s_node_only_a_clean_scan_allows_a_stop() {
             "<domstatus><domain><name>a</name><devices>{hostdev}</devices></domain></domstatus>"
         ),
     );
-    stop().exits(1).says("is running on it");
+    stop().exits(1).stderr_has("is running on it");
     assert!(test_host.apply_sysfs_writes(false).is_empty());
     fs::remove_file(test_host.host.path(path)).unwrap();
     stop().exits(0);

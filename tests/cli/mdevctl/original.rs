@@ -10,12 +10,12 @@ use regex_lite::{Captures, Regex};
 
 use super::sequences;
 use super::test_host::{MdevctlTestHost, PARENTS, SCRIPT_DIRS, UUIDS};
-use crate::harness::checkout;
+use crate::harness::repository_root;
 
 /// The path of mdevctl 1.4, which is installed at first use.
 static ORIGINAL_MDEVCTL: LazyLock<String> = LazyLock::new(|| {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mdevctl");
-    let installed = Command::new(checkout().join("tests/cli/mdevctl/install-original.sh"))
+    let installed = Command::new(repository_root().join("tests/cli/mdevctl/install-original.sh"))
         .arg(&dir)
         .status();
     assert!(
@@ -315,11 +315,11 @@ fn odd_commands_and_hosts_give_the_same() {
         test_host
             .run("mdevctl modify --defined --live --jsonfile b --help")
             .exits(0)
-            .prints("--live");
+            .stdout_has("--live");
         test_host
             .run("mdevctl help start")
             .exits(0)
-            .prints("--jsonfile");
+            .stdout_has("--jsonfile");
         test_host.run("mdevctl").exits(2);
     }
 }

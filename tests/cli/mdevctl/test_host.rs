@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Stdio;
 
-use crate::harness::{BINARY, Host, Ran, checkout, finish};
+use crate::harness::{BINARY, CommandOutput, TestHost, repository_root, wait_for_output};
 
 pub const UUIDS: [&str; 4] = [
     "0b5e7c1a-0000-4000-8000-000000000001",
@@ -55,7 +55,7 @@ struct MdevTypeFixture {
 
 /// A host of plain files, and the mdevctl program that runs on it.
 pub struct MdevctlTestHost {
-    pub host: Host,
+    pub host: TestHost,
     program: String,
 }
 
@@ -75,7 +75,7 @@ impl MdevctlTestHost {
 
     pub fn new(program: &str) -> Self {
         let test_host = Self {
-            host: Host::bare("--root"),
+            host: TestHost::empty("--root"),
             program: program.to_owned(),
         };
         for parent in PARENTS {
@@ -201,14 +201,14 @@ impl MdevctlTestHost {
 
     /// Installs `script.sh` at `path`, as a callout or a notifier. `settings` sets its variables.
     pub fn add_script(&self, path: &str, settings: &str) {
-        let script = checkout().join("tests/cli/mdevctl/script.sh");
+        let script = repository_root().join("tests/cli/mdevctl/script.sh");
         self.link(script.to_str().unwrap(), path);
         let name = Path::new(path).file_name().unwrap().display();
         self.host.write(&format!("manners/{name}"), settings);
     }
 
     /// Runs the program. The first word is the name that the program is called by.
-    pub fn run_with_input(&self, words: &[&str], input: &str) -> Ran {
+    pub fn run_with_input(&self, words: &[&str], input: &str) -> CommandOutput {
         let mut command = self.host.program(&self.program);
         command
             .arg0(words[0])
@@ -220,10 +220,10 @@ impl MdevctlTestHost {
         let mut child = command.spawn().unwrap();
         // The program may have ended without reading its input.
         _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-        finish(child, words.join(" "))
+        wait_for_output(child, words.join(" "))
     }
 
-    pub fn run(&self, line: &str) -> Ran {
+    pub fn run(&self, line: &str) -> CommandOutput {
         self.run_with_input(&line.split(' ').collect::<Vec<_>>(), "")
     }
 }

@@ -5,12 +5,12 @@ use std::os::unix::fs::symlink;
 
 use serde_json::json;
 
-use crate::harness::{BINARY, Host, Ran, run};
+use crate::harness::{BINARY, CommandOutput, TestHost, run};
 
 const COMPAT_DIR: &str = "/usr/local/cuda/compat";
 
-fn container_bundle() -> Host {
-    let bundle = Host::bare("--root");
+fn container_bundle() -> TestHost {
+    let bundle = TestHost::empty("--root");
     bundle.write(
         "config.json",
         json!({"root": {"path": "rootfs"}}).to_string(),
@@ -20,7 +20,7 @@ fn container_bundle() -> Host {
     bundle
 }
 
-fn run_hook(bundle: &Host, driver: &str) -> Ran {
+fn run_hook(bundle: &TestHost, driver: &str) -> CommandOutput {
     let mut hook = bundle.program(BINARY);
     hook.args([
         "share",
@@ -33,7 +33,7 @@ fn run_hook(bundle: &Host, driver: &str) -> Ran {
 }
 
 /// Gives the lines of `ldconfig -p` that name a library.
-fn cached_libraries(bundle: &Host) -> Vec<String> {
+fn cached_libraries(bundle: &TestHost) -> Vec<String> {
     let mut ldconfig = bundle.program("/sbin/ldconfig");
     let printed = run(ldconfig
         .args(["-p", "-C"])
@@ -47,7 +47,7 @@ fn cached_libraries(bundle: &Host) -> Vec<String> {
         .collect()
 }
 
-fn cached_paths_of(bundle: &Host, name: &str) -> Vec<String> {
+fn cached_paths_of(bundle: &TestHost, name: &str) -> Vec<String> {
     let lines = cached_libraries(bundle)
         .into_iter()
         .filter(|line| line.starts_with(&format!("{name} (libc6,")));
@@ -165,7 +165,7 @@ fn no_link_in_an_image_leads_the_hook_out_of_it_and_no_image_makes_it_fail() {
     }
     let bundle = container_bundle();
     bundle.write("rootfs/etc/ld.so.cache", "not a cache");
-    run_hook(&bundle, "580.65.05").says("in no format of glibc's");
+    run_hook(&bundle, "580.65.05").stderr_has("in no format of glibc's");
     assert_eq!(
         fs::read(bundle.path("rootfs/etc/ld.so.cache")).unwrap(),
         b"not a cache"
@@ -176,5 +176,5 @@ fn no_link_in_an_image_leads_the_hook_out_of_it_and_no_image_makes_it_fail() {
         nix::sys::stat::Mode::S_IRWXU,
     )
     .unwrap();
-    run_hook(&bundle, "580.65.05").says("not a regular file");
+    run_hook(&bundle, "580.65.05").stderr_has("not a regular file");
 }

@@ -5,22 +5,24 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{lab, serve};
+use super::{start_daemon, start_lab_pool};
 use crate::api::poll_until;
-use crate::harness::{Host, codes, each, items};
+use crate::harness::{TestHost, array_items, field_of_each, problem_codes};
 use crate::http::eventually;
 
 const VFIO: &str = "--interface vfio --gpu l40s@0000:17:00.0";
 
-fn doctor_result(host: &Host, name: &str) -> Value {
+fn doctor_result(host: &TestHost, name: &str) -> Value {
     let checks = host.run("--json doctor").json()["checks"].take();
-    let named = items(&checks).iter().find(|entry| entry["name"] == name);
+    let named = array_items(&checks)
+        .iter()
+        .find(|entry| entry["name"] == name);
     named.unwrap()["result"].clone()
 }
 
-fn partition_names(host: &Host) -> Vec<String> {
-    let partitions = host.json("partition list", 0)["partitions"].take();
-    each(&partitions, "partition_id")
+fn partition_names(host: &TestHost) -> Vec<String> {
+    let partitions = host.run_json("partition list", 0)["partitions"].take();
+    field_of_each(&partitions, "partition_id")
         .into_iter()
         .map(str::to_owned)
         .collect()
@@ -28,7 +30,7 @@ fn partition_names(host: &Host) -> Vec<String> {
 
 /// Lists the partitions until their names meet the condition.
 #[track_caller]
-fn wait_for_partitions(host: &Host, condition: impl Fn(&[String]) -> bool) -> Vec<String> {
+fn wait_for_partitions(host: &TestHost, condition: impl Fn(&[String]) -> bool) -> Vec<String> {
     eventually(|| {
         let names = partition_names(host);
         if condition(&names) {
@@ -41,8 +43,8 @@ fn wait_for_partitions(host: &Host, condition: impl Fn(&[String]) -> bool) -> Ve
 
 #[test]
 fn each_damaged_file_fails_the_checks_until_the_daemon_has_repaired_it() {
-    let (host, mut daemon, _) = lab(VFIO, "");
-    host.ok("partition create render --type L40S-12Q");
+    let (host, mut daemon, _) = start_lab_pool(VFIO, "");
+    host.run_ok("partition create render --type L40S-12Q");
     for name in [
         "pools.db",
         "vgpuctl.db",
@@ -52,11 +54,11 @@ fn each_damaged_file_fails_the_checks_until_the_daemon_has_repaired_it() {
         daemon.stop(Signal::SIGTERM);
         host.write(&format!("var/lib/vgpuctl/{name}"), "");
         assert!(
-            codes(&host.json("status --check", 1)).contains(&"state-damaged"),
+            problem_codes(&host.run_json("status --check", 1)).contains(&"state-damaged"),
             "{name}"
         );
         assert_eq!(doctor_result(&host, "stored-state"), "failed");
-        daemon = serve(&host).0;
+        daemon = start_daemon(&host).0;
         poll_until(
             || host.run("status --check"),
             |output| output.status.success(),
@@ -67,24 +69,27 @@ fn each_damaged_file_fails_the_checks_until_the_daemon_has_repaired_it() {
 
 #[test]
 fn a_partition_in_error_fails_status_doctor_and_the_metrics() {
-    let (host, _daemon, api) = lab(VFIO, "");
-    host.ok("sim fault fail create-vgpu");
+    let (host, _daemon, api) = start_lab_pool(VFIO, "");
+    host.run_ok("sim fault fail create-vgpu");
     host.run("partition create render --type L40S-12Q").exits(1);
-    host.ok("sim fault clear");
-    host.ok("apply");
-    assert_eq!(codes(&host.json("status --check", 1)), ["partition-failed"]);
+    host.run_ok("sim fault clear");
+    host.run_ok("apply");
+    assert_eq!(
+        problem_codes(&host.run_json("status --check", 1)),
+        ["partition-failed"]
+    );
     assert_eq!(doctor_result(&host, "pools"), "failed");
     let sample = r#"vgpuctl_problems{kind="failed",code="partition-failed"} 1"#;
     poll_until(|| api.get("/metrics").text, |text| text.contains(sample));
-    host.ok("partition remove render");
-    host.ok("status --check");
+    host.run_ok("partition remove render");
+    host.run_ok("status --check");
 }
 
 #[test]
 fn one_bad_row_in_every_copy_costs_only_that_row() {
-    let (host, daemon, _) = lab(VFIO, "");
-    host.ok("request create --type L40S-12Q --duration 1h --wait");
-    host.ok("template create small --duration 1h");
+    let (host, daemon, _) = start_lab_pool(VFIO, "");
+    host.run_ok("request create --type L40S-12Q --duration 1h --wait");
+    host.run_ok("template create small --duration 1h");
     daemon.stop(Signal::SIGTERM);
     for path in [
         "var/lib/vgpuctl/vgpuctl.db",
@@ -100,90 +105,97 @@ fn one_bad_row_in_every_copy_costs_only_that_row() {
             Ok(1)
         );
     }
-    let _daemon = serve(&host);
-    host.ok("request show 1").prints("holding");
-    host.ok("request create --type L40S-12Q --duration 1h --wait");
-    host.ok("status --check");
-    host.ok("history").prints("no copy of it is whole");
+    let _daemon = start_daemon(&host);
+    host.run_ok("request show 1").stdout_has("holding");
+    host.run_ok("request create --type L40S-12Q --duration 1h --wait");
+    host.run_ok("status --check");
+    host.run_ok("history").stdout_has("no copy of it is whole");
 }
 
 #[test]
 fn with_every_copy_lost_the_devices_are_kept_until_a_backup_says_whose_they_are() {
-    let (host, daemon, _) = lab(VFIO, "[daemon]\nsettle = 0");
-    host.ok("request create --type L40S-12Q --duration 1h --wait");
-    host.ok("state backup saved");
+    let (host, daemon, _) = start_lab_pool(VFIO, "[daemon]\nsettle = 0");
+    host.run_ok("request create --type L40S-12Q --duration 1h --wait");
+    host.run_ok("state backup saved");
     host.run("state backup saved")
         .exits(2)
-        .says("exists already");
+        .stderr_has("exists already");
     host.run("state restore saved")
         .exits(1)
-        .says("systemctl stop vgpuctl");
-    host.ok("partition create later --type L40S-12Q");
+        .stderr_has("systemctl stop vgpuctl");
+    host.run_ok("partition create later --type L40S-12Q");
     daemon.stop(Signal::SIGTERM);
-    host.lose_databases();
+    host.delete_databases();
     let log_before = host.driver_log();
 
-    let (daemon, _) = serve(&host);
+    let (daemon, _) = start_daemon(&host);
     let is_recovered = |name: &String| name.starts_with("recovered-");
     wait_for_partitions(&host, |names| {
         names.len() == 2 && names.iter().all(is_recovered)
     });
-    assert_eq!(codes(&host.json("status --check", 1)), ["state-recovered"]);
+    assert_eq!(
+        problem_codes(&host.run_json("status --check", 1)),
+        ["state-recovered"]
+    );
     daemon.stop(Signal::SIGTERM);
 
-    host.ok("state restore saved")
-        .prints("the pools' state is back");
-    let _daemon = serve(&host);
+    host.run_ok("state restore saved")
+        .stdout_has("the pools' state is back");
+    let _daemon = start_daemon(&host);
     let names = wait_for_partitions(&host, |names| names.len() == 2);
     assert!(
         is_recovered(&names[0]) && names[1] == "request-1",
         "{names:?}"
     );
-    host.ok("request show 1").prints("holding");
+    host.run_ok("request show 1").stdout_has("holding");
     assert_eq!(host.driver_log(), log_before);
-    let request = host.json("request create --type L40S-12Q --duration 1h", 0);
+    let request = host.run_json("request create --type L40S-12Q --duration 1h", 0);
     assert!(request["id"].as_u64().unwrap() > 100_000);
-    host.ok(&format!("partition remove {}", names[0]));
-    host.ok("status --check");
+    host.run_ok(&format!("partition remove {}", names[0]));
+    host.run_ok("status --check");
 }
 
 #[test]
 fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
-    let (host, daemon, _) = lab("", "");
+    let (host, daemon, _) = start_lab_pool("", "");
     let uuid =
-        host.json("request create --memory 20 --duration 1h --wait", 0)["devices"][0]["uuid"]
+        host.run_json("request create --memory 20 --duration 1h --wait", 0)["devices"][0]["uuid"]
             .take();
-    host.ok("template create small --duration 1h");
-    host.ok("cordon 65:00.0");
-    host.ok("state backup saved");
-    host.ok("template delete small");
-    host.ok("partition create later --memory 20");
+    host.run_ok("template create small --duration 1h");
+    host.run_ok("cordon 65:00.0");
+    host.run_ok("state backup saved");
+    host.run_ok("template delete small");
+    host.run_ok("partition create later --memory 20");
     daemon.stop(Signal::SIGTERM);
-    host.ok("state restore saved").prints("are newer, and stay");
-    let (daemon, _) = serve(&host);
+    host.run_ok("state restore saved")
+        .stdout_has("are newer, and stay");
+    let (daemon, _) = start_daemon(&host);
     assert_eq!(partition_names(&host), ["later", "request-1"]);
-    host.ok("template show small");
-    host.ok("partition remove later");
+    host.run_ok("template show small");
+    host.run_ok("partition remove later");
     daemon.stop(Signal::SIGTERM);
 
-    host.ok("sim reboot");
+    host.run_ok("sim reboot");
     fs::remove_dir_all(host.path("var/lib/vgpuctl")).unwrap();
-    host.ok("state restore saved")
-        .prints("cordons.json is back");
-    let _daemon = serve(&host);
+    host.run_ok("state restore saved")
+        .stdout_has("cordons.json is back");
+    let _daemon = start_daemon(&host);
     let device = poll_until(
-        || host.json("request show 1", 0)["devices"][0].take(),
+        || host.run_json("request show 1", 0)["devices"][0].take(),
         |device| device["exists"] == true,
     );
     assert_eq!(device["uuid"], uuid);
-    host.ok("history").prints("request 1: holds");
-    assert_eq!(host.json("status", 0)["gpus"][1]["cordoned"], json!(true));
+    host.run_ok("history").stdout_has("request 1: holds");
+    assert_eq!(
+        host.run_json("status", 0)["gpus"][1]["cordoned"],
+        json!(true)
+    );
 }
 
 #[test]
 fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
-    let host = Host::reference();
-    host.ok("state backup host/saved");
+    let host = TestHost::with_reference_layout();
+    host.run_ok("state backup host/saved");
     let backup = fs::read(host.path("saved")).unwrap();
     host.write("hostile", &backup);
     let escape = "UPDATE files SET name = '../../../etc/a.json' WHERE rowid = 1";
@@ -206,7 +218,7 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
         let mut before = host.files();
         host.run("state restore host/saved")
             .exits(2)
-            .says("cannot be restored from");
+            .stderr_has("cannot be restored from");
         before
             .entry(host.path("run/vgpuctl/daemon.lock"))
             .or_default();
@@ -217,32 +229,35 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
 #[test]
 fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant() {
     for init_arguments in [VFIO, "--gpu l40s@0000:17:00.0"] {
-        let (host, daemon, _) = lab(init_arguments, "stop = ['/stop']");
-        host.ok("request create --type L40S-12Q --duration 1h --wait");
-        host.ok("state backup saved");
-        host.ok("request release 1");
-        let later_device =
-            host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"][0]
-                .take();
-        host.ok("partition create idle --type L40S-12Q");
+        let (host, daemon, _) = start_lab_pool(init_arguments, "stop = ['/stop']");
+        host.run_ok("request create --type L40S-12Q --duration 1h --wait");
+        host.run_ok("state backup saved");
+        host.run_ok("request release 1");
+        let later_device = host.run_json("request create --type L40S-12Q --duration 1h --wait", 0)
+            ["devices"][0]
+            .take();
+        host.run_ok("partition create idle --type L40S-12Q");
         daemon.stop(Signal::SIGTERM);
         for dir in ["var/lib/vgpuctl", "run/vgpuctl"] {
             fs::remove_dir_all(host.path(dir)).unwrap();
         }
         let log_before = host.driver_log();
 
-        host.ok("state restore saved");
-        let _daemon = serve(&host);
+        host.run_ok("state restore saved");
+        let _daemon = start_daemon(&host);
         let is_checked = |names: &[String]| names.len() == 2 && names[0].starts_with("recovered-");
         wait_for_partitions(&host, is_checked);
         assert_eq!(host.driver_log(), log_before, "{init_arguments}");
-        host.ok(&format!(
+        host.run_ok(&format!(
             "sim start-guest bob --vgpu {}",
             later_device["parent"].as_str().unwrap()
         ));
-        host.ok("request release 1").prints("ended");
+        host.run_ok("request release 1").stdout_has("ended");
         assert!(
-            !host.ok("sim log").stdout.contains("VGPUCTL_GUESTS=\"bob"),
+            !host
+                .run_ok("sim log")
+                .stdout
+                .contains("VGPUCTL_GUESTS=\"bob"),
             "{init_arguments}"
         );
         host.assert_no_harm();
@@ -251,17 +266,17 @@ fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant(
 
 #[test]
 fn a_restore_brings_back_nothing_that_the_host_shows_to_have_been_given_back() {
-    let (host, daemon, _) = lab(VFIO, "");
-    host.ok("request create --type L40S-12Q --duration 1h --wait --requeue-on-failure");
-    host.ok("state backup saved");
-    host.ok("request release 1");
+    let (host, daemon, _) = start_lab_pool(VFIO, "");
+    host.run_ok("request create --type L40S-12Q --duration 1h --wait --requeue-on-failure");
+    host.run_ok("state backup saved");
+    host.run_ok("request release 1");
     daemon.stop(Signal::SIGTERM);
-    host.lose_databases();
+    host.delete_databases();
     let log_before = host.driver_log();
-    host.ok("state restore saved");
-    let _daemon = serve(&host);
+    host.run_ok("state restore saved");
+    let _daemon = start_daemon(&host);
     poll_until(
-        || host.json("request show 1", 0),
+        || host.run_json("request show 1", 0),
         |request| request["state"] == "ended",
     );
     assert_eq!(partition_names(&host), [""; 0]);
@@ -270,31 +285,31 @@ fn a_restore_brings_back_nothing_that_the_host_shows_to_have_been_given_back() {
 
 #[test]
 fn lost_databases_fail_the_check_and_the_backup_with_no_daemon() {
-    let (host, daemon, _) = lab(VFIO, "");
-    host.ok("partition create render --type L40S-12Q");
+    let (host, daemon, _) = start_lab_pool(VFIO, "");
+    host.run_ok("partition create render --type L40S-12Q");
     daemon.stop(Signal::SIGTERM);
-    host.lose_databases();
+    host.delete_databases();
     host.run("status --check")
         .exits(1)
-        .says("the GPUs have devices that it lacks");
+        .stderr_has("the GPUs have devices that it lacks");
     host.run("state backup saved")
         .exits(1)
-        .says("keep your last backup");
+        .stderr_has("keep your last backup");
 }
 
 #[test]
 fn a_wrong_byte_in_one_database_s_header_stops_no_pool() {
     // The offsets are those of the write version, the schema format and the user version.
     for (offset, status) in [(18, 0), (47, 0), (63, 1)] {
-        let (host, daemon, _) = lab(VFIO, "");
-        host.ok("partition create first --type L40S-12Q");
+        let (host, daemon, _) = start_lab_pool(VFIO, "");
+        host.run_ok("partition create first --type L40S-12Q");
         daemon.stop(Signal::SIGTERM);
-        host.ok("sim reboot");
+        host.run_ok("sim reboot");
         let mut bytes = fs::read(host.path("var/lib/vgpuctl/pools.db")).unwrap();
         bytes[offset] = 0x41;
         host.write("var/lib/vgpuctl/pools.db", bytes);
-        let _daemon = serve(&host);
-        host.ok("partition create second --type L40S-12Q");
+        let _daemon = start_daemon(&host);
+        host.run_ok("partition create second --type L40S-12Q");
         assert_eq!(partition_names(&host), ["first", "second"]);
         host.run("status --check").exits(status);
     }
@@ -302,16 +317,19 @@ fn a_wrong_byte_in_one_database_s_header_stops_no_pool() {
 
 #[test]
 fn a_daemon_with_no_pool_repairs_the_history() {
-    let host = Host::reference();
-    host.configure(&format!("{}[daemon]\npoll = 1", crate::harness::REFERENCE));
-    let (daemon, _) = serve(&host);
+    let host = TestHost::with_reference_layout();
+    host.configure(&format!(
+        "{}[daemon]\npoll = 1",
+        crate::harness::REFERENCE_CONFIG
+    ));
+    let (daemon, _) = start_daemon(&host);
     let mut bytes = fs::read(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
     bytes[3 * 4096..][..4096].fill(0);
     host.write("var/lib/vgpuctl/vgpuctl.db", bytes);
-    daemon.logs("What can be read of it is kept");
+    daemon.wait_for_log("What can be read of it is kept");
     poll_until(
         || host.run("status --check"),
         |output| output.status.success(),
     );
-    host.ok("history").prints("apply");
+    host.run_ok("history").stdout_has("apply");
 }

@@ -3,8 +3,8 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{lab, serve};
-use crate::harness::{Host, each};
+use super::{start_daemon, start_lab_pool};
+use crate::harness::{TestHost, field_of_each};
 
 const ROUTE: &str = "/api/v1/gpr-template";
 
@@ -38,34 +38,35 @@ fn assert_refusal(mut reply: Value, status: u16, message: &str, reason: &str) {
 
 #[test]
 fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
-    let host = Host::simulated("");
-    let (daemon, api) = serve(&host);
+    let host = TestHost::simulated("");
+    let (daemon, api) = start_daemon(&host);
     for name in ["final-tes1", "312", "api-test1"] {
         assert_eq!(
-            api.post(ROUTE, example_template(name)).is(200),
+            api.post(ROUTE, example_template(name)).expect_status(200),
             success_reply(json!({"gprTemplateName": name}))
         );
     }
     assert_refusal(
-        api.post(ROUTE, example_template("api-test1")).is(409),
+        api.post(ROUTE, example_template("api-test1"))
+            .expect_status(409),
         409,
         "Error while creating a GPR Template",
         "AlreadyExists",
     );
     assert_eq!(
         api.send(Method::PUT, ROUTE, &example_template("312").to_string())
-            .is(200),
+            .expect_status(200),
         success_reply(json!({}))
     );
     assert_eq!(
         api.send(Method::PUT, ROUTE, &example_template("absent").to_string())
-            .is(404)["statusCode"],
+            .expect_status(404)["statusCode"],
         404
     );
     let delete = || api.send(Method::DELETE, ROUTE, r#"{"gprTemplateName": "api-test1"}"#);
-    assert_eq!(delete().is(200), success_reply(json!({})));
+    assert_eq!(delete().expect_status(200), success_reply(json!({})));
     assert_refusal(
-        delete().is(404),
+        delete().expect_status(404),
         404,
         "Error while deleting GPR template",
         "NotFound",
@@ -78,27 +79,27 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
         "priority": 101, "enableEviction": false, "requeueOnFailure": false, "idleTimeOutDuration": "",
         "enforceIdleTimeOut": false,
     });
-    api.post(ROUTE, template_as_read.clone()).is(200);
+    api.post(ROUTE, template_as_read.clone()).expect_status(200);
     daemon.stop(nix::sys::signal::Signal::SIGKILL);
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     assert_eq!(
         api.get(&format!("{ROUTE}?gprTemplateName=vc-test1-template"))
-            .is(200),
+            .expect_status(200),
         success_reply(template_as_read)
     );
     assert_eq!(
         api.get(&format!("{ROUTE}?gprTemplateName=api-test1"))
-            .is(404)["data"],
+            .expect_status(404)["data"],
         Value::Null
     );
     for route in [ROUTE.to_owned(), format!("{ROUTE}/list")] {
-        let items = api.get(&route).is(200)["data"]["items"].take();
+        let items = api.get(&route).expect_status(200)["data"]["items"].take();
         assert_eq!(
-            each(&items, "name"),
+            field_of_each(&items, "name"),
             ["312", "final-tes1", "vc-test1-template"]
         );
         assert_eq!(
-            each(&items, "exitDuration"),
+            field_of_each(&items, "exitDuration"),
             ["0h1m0s", "0h1m0s", "75h3m0s"]
         );
     }
@@ -106,9 +107,9 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
 
 #[test]
 fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope() {
-    let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
-    api.post(ROUTE, example_template("t")).is(200);
+    let host = TestHost::simulated("");
+    let (_daemon, api) = start_daemon(&host);
+    api.post(ROUTE, example_template("t")).expect_status(200);
     let put = |key: &str, value: Value| {
         let mut template = example_template("t");
         template[key] = value;
@@ -121,9 +122,10 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
         ("exitDuration", json!("030303"), json!("75h3m0s")),
         ("enforceIdleTimeOut", Value::Null, json!(true)),
     ] {
-        put(key, given).is(200);
+        put(key, given).expect_status(200);
         assert_eq!(
-            api.get(&format!("{ROUTE}?gprTemplateName=t")).is(200)["data"][key],
+            api.get(&format!("{ROUTE}?gprTemplateName=t"))
+                .expect_status(200)["data"][key],
             kept
         );
     }
@@ -136,14 +138,14 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
         ("name", json!("../a")),
     ] {
         assert_refusal(
-            put(key, value).is(422),
+            put(key, value).expect_status(422),
             422,
             "Error while updating GPR template",
             "Invalid",
         );
     }
     assert!(
-        put("stop", json!("reboot")).is(400)["error"]["data"]
+        put("stop", json!("reboot")).expect_status(400)["error"]["data"]
             .as_str()
             .unwrap()
             .contains("`stop`")
@@ -152,35 +154,37 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
 
 #[test]
 fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too() {
-    let (host, _daemon, api) = lab("--gpu t4@0000:17:00.0", "");
-    api.post(ROUTE, example_template("whole")).is(200);
-    let request = host.json("request create --template whole --priority 7", 0);
+    let (host, _daemon, api) = start_lab_pool("--gpu t4@0000:17:00.0", "");
+    api.post(ROUTE, example_template("whole"))
+        .expect_status(200);
+    let request = host.run_json("request create --template whole --priority 7", 0);
     assert_eq!(request["state"], "holding");
     assert_eq!(request["priority"], 7);
     assert_eq!(request["idle_timeout_seconds"], 60);
     assert_eq!(request["devices"][0]["type_name"], "GRID T4-16Q");
 
-    host.ok("template create small --type T4-2Q --duration 2h --may-evict");
-    host.ok("template update small --size 2").prints("2h0m0s");
-    let small = host.json("template show small", 0);
+    host.run_ok("template create small --type T4-2Q --duration 2h --may-evict");
+    host.run_ok("template update small --size 2")
+        .stdout_has("2h0m0s");
+    let small = host.run_json("template show small", 0);
     assert_eq!(small["numberOfGPUs"], 2);
     assert_eq!(small["enableEviction"], true);
-    host.ok("request create --template small")
-        .prints("2 × T4-2Q for 2h");
+    host.run_ok("request create --template small")
+        .stdout_has("2 × T4-2Q for 2h");
     host.run("request create --template small --type T4-2Q --memory 3")
         .exits(2)
-        .says("that type has 2 GB");
-    host.ok("template delete small");
+        .stderr_has("that type has 2 GB");
+    host.run_ok("template delete small");
     host.run("request create --template small")
         .exits(2)
-        .says("there is no template small");
+        .stderr_has("there is no template small");
 
     let mut two_node_template = example_template("wide");
     two_node_template["numberOfGPUNodes"] = json!(2);
-    api.post(ROUTE, two_node_template).is(200);
+    api.post(ROUTE, two_node_template).expect_status(200);
     assert!(
         api.post("/v1/requests", json!({"template": "wide"}))
-            .refuses(422, "never-fits")
+            .expect_error(422, "never-fits")
             .contains("2 nodes")
     );
 }

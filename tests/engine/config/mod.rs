@@ -11,7 +11,7 @@ mod spellings;
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    GpuDefinition, GpuSelector, Located, Problem, VfSpec, VgpuSpec, comma_separated,
+    GpuDefinition, GpuSelector, GpuVgpusSpec, Problem, VfSpec, WithConfigLocation, comma_separated,
 };
 
 const DEFINITION_HEADER: &str = "[[vgpu_definitions]]\npci_address = \"0000:17:00.0\"\n";
@@ -21,7 +21,7 @@ fn config_with_keys(keys: &str) -> Config {
     Config::from_text(format!("{DEFINITION_HEADER}{keys}\n"))
 }
 
-fn format_counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
+fn format_counts<T: std::fmt::Display>(counts: &[(WithConfigLocation<T>, u32)]) -> String {
     comma_separated(
         counts
             .iter()
@@ -52,15 +52,15 @@ fn spec_summary(definition: &GpuDefinition) -> String {
     };
     let parts = [
         Some(match &spec.vgpus.value {
-            VgpuSpec::OnVfs(entries) => {
+            GpuVgpusSpec::OnVfs(entries) => {
                 format!("vfs [{}]", comma_separated(entries.iter().map(format_vf)))
             }
-            VgpuSpec::Counts(types) => format!("vgpus [{}]", format_counts(types)),
-            VgpuSpec::Equal { count, series } => {
+            GpuVgpusSpec::Counts(types) => format!("vgpus [{}]", format_counts(types)),
+            GpuVgpusSpec::Equal { count, series } => {
                 format!("equal {count}{}", comma_separated(series))
             }
-            VgpuSpec::Pooled(_) => unreachable!("no config asks for that"),
-            VgpuSpec::Passthrough => "passthrough".into(),
+            GpuVgpusSpec::Pooled(_) => unreachable!("no config asks for that"),
+            GpuVgpusSpec::Passthrough => "passthrough".into(),
         }),
         spec.mig_devices
             .as_ref()

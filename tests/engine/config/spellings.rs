@@ -195,7 +195,7 @@ fn a_pasted_type_names_that_type_and_no_other() {
         let Ok(Some(spec)) = &config.definitions[0].spec else {
             panic!("{value}: {config:?}")
         };
-        let VgpuSpec::OnVfs(entries) = &spec.vgpus.value else {
+        let GpuVgpusSpec::OnVfs(entries) = &spec.vgpus.value else {
             panic!("{value}: {spec:?}")
         };
         let names = |number, name| {

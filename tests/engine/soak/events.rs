@@ -5,7 +5,7 @@
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use vgpuctl_sim::{DriverOperation, FaultEffect};
+use vgpuctl_sim::{FaultEffect, SimDriverOperation};
 
 use super::disk::DiskVolume;
 
@@ -86,7 +86,7 @@ pub struct InterruptionPoint {
 pub enum HostFault {
     Driver {
         effect: FaultEffect,
-        operation: Option<DriverOperation>,
+        operation: Option<SimDriverOperation>,
         gpu: usize,
         after: u32,
         times: Option<u32>,
@@ -195,7 +195,7 @@ pub fn random_host_fault(rng: &mut Rng, gpu: usize) -> HostFault {
         6 | 7 => HostFault::NoSriov,
         _ => {
             // The operation is drawn even if it is not used, so that each seed keeps its scenario.
-            let drawn = rng.choice(DriverOperation::value_variants()).copied();
+            let drawn = rng.choice(SimDriverOperation::value_variants()).copied();
             let operation = if rng.u32(0..3) == 0 { drawn } else { None };
             let effects = [
                 FaultEffect::Fail,

@@ -89,7 +89,7 @@ impl DatabaseError {
 }
 
 /// A file's inode, length and time of last change, which differ after any write.
-pub type DatabaseStamp = (u64, u64, i64, i64);
+pub type DatabaseFileStamp = (u64, u64, i64, i64);
 
 #[derive(Clone)]
 pub struct Database {
@@ -145,7 +145,7 @@ impl Database {
         &self.path
     }
 
-    pub fn stamp(&self) -> Option<DatabaseStamp> {
+    pub fn stamp(&self) -> Option<DatabaseFileStamp> {
         let metadata = self.path.metadata().ok()?;
         Some((
             metadata.ino(),

@@ -8,14 +8,14 @@ use rusqlite::{Connection, params_from_iter};
 /// A row of this kind in the table `pools` says that rows may have been lost.
 pub const LOSS_MARK: &str = "damaged";
 
-type RowsById = BTreeMap<i64, Vec<Value>>;
+type SalvagedRowsById = BTreeMap<i64, Vec<Value>>;
 
 /// Adds the rows that `clauses` select, up to the first that cannot be read.
 fn scan(
     connection: &Connection,
     table: &str,
     clauses: &str,
-    rows: &mut RowsById,
+    rows: &mut SalvagedRowsById,
 ) -> rusqlite::Result<()> {
     let mut query = connection.prepare(&format!("SELECT rowid, * FROM {table} WHERE {clauses}"))?;
     let columns = query.column_count();
@@ -34,7 +34,7 @@ fn scan(
 /// Returns every row that can be read. A scan stops at a damaged page, so it is resumed in growing
 /// steps, and then runs back to the damage.
 pub fn readable_rows(connection: &Connection, table: &str) -> Vec<Vec<Value>> {
-    let mut rows = RowsById::new();
+    let mut rows = SalvagedRowsById::new();
     let mut from = 0_i64;
     let mut step = 1_i64;
     loop {

@@ -11,7 +11,7 @@ use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProgressEvent};
 use vgpuctl_core::paths::HostRoot;
 
 use crate::database::{self, from_json, to_json};
-use crate::reconcile::{ProgressCallback, RunReport};
+use crate::reconcile::{ProgressCallback, ReconcileReport};
 
 pub use user_names::{login_of, name_of, user_name};
 
@@ -46,7 +46,7 @@ impl ChangeCause {
 }
 
 #[derive(Default)]
-struct GpuChange<'a> {
+struct GpuHistoryChange<'a> {
     gpu: Option<PciAddress>,
     definition: Option<&'a str>,
     outcome: &'static str,
@@ -59,7 +59,7 @@ struct GpuChange<'a> {
 fn add(
     root: &HostRoot,
     cause: &ChangeCause,
-    changes: &[GpuChange<'_>],
+    changes: &[GpuHistoryChange<'_>],
     in_place_of: Option<i64>,
 ) -> Option<i64> {
     let process_user = || {
@@ -159,18 +159,18 @@ pub fn record_changes(
     changes: Vec<String>,
 ) {
     if !changes.is_empty() {
-        let change = GpuChange {
+        let change = GpuHistoryChange {
             gpu,
             outcome: "done",
             changes,
-            ..GpuChange::default()
+            ..GpuHistoryChange::default()
         };
         add(root, cause, &[change], None);
     }
 }
 
 /// Records the rewriting of each of Nova's files that the report names.
-pub fn record_rewritten_files(root: &HostRoot, cause: &ChangeCause, report: &RunReport) {
+pub fn record_rewritten_files(root: &HostRoot, cause: &ChangeCause, report: &ReconcileReport) {
     let changes = report.files.iter().map(|path| format!("rewrite {path}"));
     record_changes(root, cause, None, changes.collect());
 }
@@ -181,15 +181,15 @@ pub fn record_run(
     root: &HostRoot,
     cause: &ChangeCause,
     progress: ProgressCallback<'_>,
-    run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
-) -> RunReport {
+    run: impl FnOnce(ProgressCallback<'_>) -> ReconcileReport,
+) -> ReconcileReport {
     let begun = OnceLock::new();
     let report = run(&|event| {
         if let ProgressEvent::Starting { .. } = &event {
-            let first = || GpuChange {
+            let first = || GpuHistoryChange {
                 outcome: "unfinished",
                 changes: vec![event.to_string()],
-                ..GpuChange::default()
+                ..GpuHistoryChange::default()
             };
             begun.get_or_init(|| add(root, cause, &[first()], None));
         }
@@ -208,7 +208,7 @@ pub fn record_run(
             .iter()
             .filter(|problem| problem.is_error())
             .collect();
-        GpuChange {
+        GpuHistoryChange {
             gpu: Some(gpu_report.pci_address),
             definition: gpu_report.definition.as_deref(),
             outcome: if gpu_report.state == GpuState::Failed {
@@ -278,9 +278,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let root = HostRoot::new(dir.path());
         let cause = ChangeCause::of("alice", "apply");
-        let change = |number: u32| GpuChange {
+        let change = |number: u32| GpuHistoryChange {
             changes: vec![number.to_string()],
-            ..GpuChange::default()
+            ..GpuHistoryChange::default()
         };
         add(
             &root,

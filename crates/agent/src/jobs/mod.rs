@@ -12,8 +12,8 @@ use vgpuctl_core::model::{PciAddress, Problem, Step, VgpuSeries};
 
 use crate::database;
 
-pub use run::{JobRunner, run};
-pub use targets::{JobTargets, can_be_partitioned, is_conflict};
+pub use run::{DaemonAccessForJobs, run};
+pub use targets::{JobTargetGpuFinder, can_be_partitioned, is_conflict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub enum JobType {
@@ -69,7 +69,7 @@ pub struct Job {
     pub mode: DeploymentMode,
     pub started: String,
     pub ended: Option<String>,
-    pub steps: Vec<JobStep>,
+    pub steps: Vec<JobGpuProgress>,
     /// These problems concern no single GPU.
     pub problems: Vec<Problem>,
 }
@@ -83,7 +83,7 @@ pub enum StepStatus {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct JobStep {
+pub struct JobGpuProgress {
     pub gpu: PciAddress,
     pub status: StepStatus,
     pub started: Option<String>,
@@ -102,7 +102,7 @@ pub struct JobStep {
 
 impl Job {
     pub fn new(who: String, task: JobGoal, mode: DeploymentMode, gpus: Vec<PciAddress>) -> Self {
-        let step = |gpu| JobStep {
+        let step = |gpu| JobGpuProgress {
             gpu,
             status: StepStatus::NotStarted,
             started: None,
@@ -138,7 +138,7 @@ impl Job {
 
     /// Returns the job's progress. Each GPU counts alike, and the result is 100 only at the end.
     pub fn percent_complete(&self) -> usize {
-        let percent = |step: &JobStep| match step.ended {
+        let percent = |step: &JobGpuProgress| match step.ended {
             Some(_) => 100,
             None => 100 * step.begun.min(step.changes.len()) / (step.changes.len() + 1),
         };

@@ -8,31 +8,38 @@ use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProblemCode, ProgressEv
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::Host;
 
-use super::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobTargets, StepStatus, store};
+use super::{
+    DeploymentMode, GpuMode, Job, JobGoal, JobGpuProgress, JobTargetGpuFinder, StepStatus, store,
+};
 use crate::database;
 use crate::history::ChangeCause;
 use crate::reconcile::{
-    GpuReport, ProgressCallback, RunReport, is_paused, job_definitions, pause_refusal,
+    GpuReconcileReport, ProgressCallback, ReconcileReport, is_paused, job_definitions,
+    pause_refusal,
 };
 
 /// Progress is saved at most this often, as each save takes a few syncs.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The operations that a job needs from the daemon.
-pub trait JobRunner {
+pub trait DaemonAccessForJobs {
     fn config(&self) -> &Config;
-    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> RunReport;
+    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> ReconcileReport;
     fn apply(
         &mut self,
         gpus: Vec<PciAddress>,
         cause: &ChangeCause,
         progress: ProgressCallback<'_>,
-    ) -> RunReport;
+    ) -> ReconcileReport;
 }
 
 /// Carries the job out. After an error or a pause, the caller calls again with the job as this call
 /// has left it.
-pub fn run(host: &Host, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+pub fn run(
+    host: &Host,
+    runner: &mut impl DaemonAccessForJobs,
+    job: &mut Job,
+) -> Result<(), Problem> {
     if is_paused(host) {
         return Err(pause_refusal());
     }
@@ -52,7 +59,7 @@ pub fn run(host: &Host, runner: &mut impl JobRunner, job: &mut Job) -> Result<()
 }
 
 impl Job {
-    fn steps_in_progress(&mut self) -> impl Iterator<Item = &mut JobStep> {
+    fn steps_in_progress(&mut self) -> impl Iterator<Item = &mut JobGpuProgress> {
         self.steps
             .iter_mut()
             .filter(|step| step.status == StepStatus::InProgress)
@@ -66,7 +73,7 @@ impl Job {
     }
 }
 
-impl JobStep {
+impl JobGpuProgress {
     fn end(&mut self, problems: impl IntoIterator<Item = Problem>) {
         self.problems.extend(problems);
         let has_failed = self.problems.iter().any(Problem::is_error);
@@ -84,7 +91,10 @@ impl JobStep {
     }
 
     /// Finds the report of the step's GPU, or else the reason why there is none.
-    fn report_in<'a>(&self, report: &'a RunReport) -> Result<&'a GpuReport, Problem> {
+    fn report_in<'a>(
+        &self,
+        report: &'a ReconcileReport,
+    ) -> Result<&'a GpuReconcileReport, Problem> {
         let gone = || {
             Problem::failed(
                 ProblemCode::GpuMissing,
@@ -108,7 +118,7 @@ impl JobStep {
 
 /// Plans each GPU as if its definition were written. A GPU that is blocked is thus neither touched
 /// nor taken on.
-fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+fn prepare(host: &Host, runner: &impl DaemonAccessForJobs, job: &mut Job) -> Result<(), Problem> {
     let root = &host.root;
     let gpus: Vec<_> = job.steps.iter().map(|step| step.gpu).collect();
     let config = runner.config();
@@ -116,7 +126,7 @@ fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Pr
     if current.observed.paused {
         return Err(pause_refusal());
     }
-    let targets = JobTargets {
+    let targets = JobTargetGpuFinder {
         report: &current,
         configs: &[config],
         hostname: &host.hostname(),
@@ -181,9 +191,9 @@ fn without_locations(problem: Problem) -> Problem {
 /// Returns the keys of the GPU's definition, or `None` if the GPU is to be left as it is.
 fn definition_body(
     root: &HostRoot,
-    targets: &JobTargets<'_>,
+    targets: &JobTargetGpuFinder<'_>,
     goal: JobGoal,
-    gpu_report: &GpuReport,
+    gpu_report: &GpuReconcileReport,
 ) -> Result<Option<String>, Problem> {
     let gpu = gpu_report.observed.gpu.as_ref();
     if let Some(conflict) = gpu.and_then(|gpu| targets.conflict(gpu)) {
@@ -218,7 +228,11 @@ fn definition_body(
 
 /// Writes the definitions and applies them in one run, so that a slow GPU holds up no other and
 /// Nova is told once.
-fn deploy(root: &HostRoot, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+fn deploy(
+    root: &HostRoot,
+    runner: &mut impl DaemonAccessForJobs,
+    job: &mut Job,
+) -> Result<(), Problem> {
     for step in job.steps_in_progress() {
         let written = if !step.is_written {
             job_definitions::write(root, step.gpu, step.definition.as_deref())
@@ -290,7 +304,7 @@ fn changed_meanwhile(gpu: PciAddress) -> Problem {
     )
 }
 
-fn finish_step(root: &HostRoot, step: &mut JobStep, report: &RunReport) {
+fn finish_step(root: &HostRoot, step: &mut JobGpuProgress, report: &ReconcileReport) {
     let job_file = job_definitions::path(root, step.gpu).display().to_string();
     let mut problems = Vec::new();
     match step.report_in(report) {

@@ -2,11 +2,13 @@
 //! observation, and asks no driver.
 
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Gpu, GpuSelector, PciAddress, Problem, ProblemCode, comma_separated};
+use vgpuctl_core::model::{
+    GpuSelector, ObservedGpu, PciAddress, Problem, ProblemCode, comma_separated,
+};
 use vgpuctl_core::plan;
 
 use super::{GpuMode, JobGoal};
-use crate::reconcile::{RunReport, pause_refusal};
+use crate::reconcile::{ReconcileReport, pause_refusal};
 
 /// Returns whether the problem means that the request is sound, and something else is in its way.
 pub fn is_conflict(problem: &Problem) -> bool {
@@ -17,22 +19,22 @@ pub fn is_conflict(problem: &Problem) -> bool {
 }
 
 /// Returns whether the GPU offers equal vGPUs, or `None` if neither the driver nor a record says.
-pub fn can_be_partitioned(gpu: &Gpu) -> Option<bool> {
+pub fn can_be_partitioned(gpu: &ObservedGpu) -> Option<bool> {
     if gpu.catalogue.is_none() || gpu.lacks_types() {
         return None;
     }
     Some(!plan::equal_counts(gpu, None).is_empty())
 }
 
-pub struct JobTargets<'a> {
-    pub report: &'a RunReport,
+pub struct JobTargetGpuFinder<'a> {
+    pub report: &'a ReconcileReport,
     /// These are the config in force and the one on disk, which would shadow the job at the next
     /// reload or boot.
     pub configs: &'a [&'a Config],
     pub hostname: &'a str,
 }
 
-impl JobTargets<'_> {
+impl JobTargetGpuFinder<'_> {
     /// Returns the job's GPUs. A job without `names` is for every capable GPU that the config does
     /// not exclude.
     pub fn gpus_for(
@@ -55,11 +57,11 @@ impl JobTargets<'_> {
         }
         if names.is_none() {
             // A GPU that wrongly lacks its driver fails its step, and is not skipped in silence.
-            let is_capable = |gpu: &&Gpu| match goal {
+            let is_capable = |gpu: &&ObservedGpu| match goal {
                 JobGoal::Cut { .. } => can_be_partitioned(gpu).unwrap_or(!gpu.is_passed_through()),
                 JobGoal::Switch(_) => why_unsuitable(gpu, goal).is_none(),
             };
-            let capable: Vec<&Gpu> = self
+            let capable: Vec<&ObservedGpu> = self
                 .report
                 .gpus
                 .iter()
@@ -121,11 +123,11 @@ impl JobTargets<'_> {
         ))
     }
 
-    fn choices(&self, gpu: &Gpu) -> impl Iterator<Item = plan::DefinitionChoice<'_>> {
+    fn choices(&self, gpu: &ObservedGpu) -> impl Iterator<Item = plan::WinningDefinition<'_>> {
         self.configs.iter().map(move |config| {
             plan::select(
                 config,
-                plan::StoredDefinitions::default(),
+                plan::JobAndPoolDefinitions::default(),
                 self.hostname,
                 gpu,
                 &[],
@@ -134,14 +136,14 @@ impl JobTargets<'_> {
     }
 
     /// Returns whether the GPU is in a pool, or has `unmanaged = true`.
-    fn is_excluded(&self, gpu: &Gpu) -> bool {
+    fn is_excluded(&self, gpu: &ObservedGpu) -> bool {
         self.choices(gpu).any(|choice| {
             choice.pool.is_some()
                 || choice.winner.is_some() && choice.spec.is_none() && choice.problems.is_empty()
         })
     }
 
-    pub(super) fn conflict(&self, gpu: &Gpu) -> Option<Problem> {
+    pub(super) fn conflict(&self, gpu: &ObservedGpu) -> Option<Problem> {
         let place = self
             .choices(gpu)
             .find_map(|choice| choice.pool.map(|pool| &pool.location).or(choice.winner))?;
@@ -174,7 +176,7 @@ impl JobTargets<'_> {
 }
 
 /// Returns why the GPU cannot meet the goal. What is not known yet is left to the job's step.
-fn why_unsuitable(gpu: &Gpu, goal: JobGoal) -> Option<Problem> {
+fn why_unsuitable(gpu: &ObservedGpu, goal: JobGoal) -> Option<Problem> {
     let unsupported = || {
         let message = format!("the driver offers no equal vGPUs on {}", gpu.address);
         Problem::invalid(

@@ -6,7 +6,7 @@ use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, comma_separated};
 
 /// The local user or API client to whom a partition, a request or a template belongs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Owner {
+pub struct ResourceOwner {
     /// The id is such as `uid:1000` or `client:ci`.
     pub id: String,
     /// The name is for people to read. It may change, and decides nothing.
@@ -15,8 +15,8 @@ pub struct Owner {
 
 /// The authenticated caller of an operation.
 #[derive(Clone, Debug)]
-pub struct User {
-    pub owner: Owner,
+pub struct AuthenticatedUser {
+    pub owner: ResourceOwner,
     pub is_administrator: bool,
     /// A client of `[api]` has no accounts.
     pub accounts: Vec<LocalAccount>,
@@ -31,16 +31,21 @@ pub struct OwnerRights {
 }
 
 impl OwnerRights {
-    pub fn may_use(&self, pool: &PoolConfig, owner: &Owner) -> bool {
+    pub fn may_use(&self, pool: &PoolConfig, owner: &ResourceOwner) -> bool {
         self.is_among(&pool.accounts, &pool.clients, owner)
     }
 
-    pub fn may_evict(&self, pool: &PoolConfig, owner: &Owner) -> bool {
+    pub fn may_evict(&self, pool: &PoolConfig, owner: &ResourceOwner) -> bool {
         self.is_among(&pool.evictors, &pool.evicting_clients, owner)
     }
 
     /// Says whether the owner is an administrator, or one of these accounts or clients.
-    fn is_among(&self, accounts: &[LocalAccount], clients: &[String], owner: &Owner) -> bool {
+    fn is_among(
+        &self,
+        accounts: &[LocalAccount],
+        clients: &[String],
+        owner: &ResourceOwner,
+    ) -> bool {
         let client = owner.id.strip_prefix("client:");
         self.is_administrator
             || accounts
@@ -50,7 +55,7 @@ impl OwnerRights {
     }
 }
 
-impl Owner {
+impl ResourceOwner {
     pub fn refusal(&self, what: &str) -> Problem {
         let remedy = "ask the operator to be among a pool's `users`, `groups` or `clients`";
         Problem::failed(
@@ -80,7 +85,7 @@ impl Owner {
     }
 }
 
-impl User {
+impl AuthenticatedUser {
     pub fn rights(&self) -> OwnerRights {
         OwnerRights {
             is_administrator: self.is_administrator,
@@ -92,7 +97,7 @@ impl User {
         self.rights().may_use(pool, &self.owner)
     }
 
-    pub fn may_see(&self, owner: &Owner) -> bool {
+    pub fn may_see(&self, owner: &ResourceOwner) -> bool {
         self.is_administrator || self.owner.id == owner.id
     }
 

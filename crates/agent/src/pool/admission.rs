@@ -10,7 +10,9 @@ use vgpuctl_core::model::{
     ObjectName, Problem, ProblemCode, WallTime, comma_separated, format_duration,
 };
 
-use crate::pool::{Partition, PoolContext, PoolDevice, PoolState, RequestTerms, User};
+use crate::pool::{
+    AuthenticatedUser, Partition, PoolDevice, PoolHostContext, PoolState, RequestSchedulingOptions,
+};
 
 pub const MAX_PARTITION_SIZE: u32 = 256;
 /// Partitions that failed to be created, and have no devices, count too.
@@ -22,7 +24,7 @@ const MAX_TEXT_BYTES: usize = 256;
 
 /// Refuses every change while vgpuctl is paused, the config has a mistake, or the host cannot be
 /// seen.
-pub(super) fn check_running(context: &PoolContext) -> Result<(), Problem> {
+pub(super) fn check_running(context: &PoolHostContext) -> Result<(), Problem> {
     match &context.halt_reason {
         Some(problem) => Err(problem.clone()),
         None => Ok(()),
@@ -32,9 +34,9 @@ pub(super) fn check_running(context: &PoolContext) -> Result<(), Problem> {
 /// Gives the pools in which the user may create a partition or a share of this name.
 pub(super) fn pools_for_new<'a>(
     state: &PoolState,
-    context: &'a PoolContext,
+    context: &'a PoolHostContext,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     pool: Option<&ObjectName>,
     name: &ObjectName,
 ) -> Result<Vec<&'a PoolConfig>, Problem> {
@@ -53,7 +55,7 @@ pub(super) fn sort_refusals(mut refusals: Vec<Problem>) -> Vec<Problem> {
 }
 
 /// Gives the longest time for which the user may have a partition or a share.
-pub(super) fn longest_time(pool: &PoolConfig, user: &User) -> Option<Duration> {
+pub(super) fn longest_time(pool: &PoolConfig, user: &AuthenticatedUser) -> Option<Duration> {
     if user.is_administrator {
         None
     } else {
@@ -64,7 +66,7 @@ pub(super) fn longest_time(pool: &PoolConfig, user: &User) -> Option<Duration> {
 pub(super) fn check_open_requests(
     state: &PoolState,
     pool: &PoolConfig,
-    user: &User,
+    user: &AuthenticatedUser,
 ) -> Result<(), Problem> {
     let limit = pool.quota.requests.unwrap_or(DEFAULT_MAX_OPEN_PER_USER);
     if state.requests.count_open_of(&pool.name, &user.owner.id) >= limit as usize {
@@ -85,7 +87,11 @@ pub(super) fn check_open_requests(
     Ok(())
 }
 
-fn check_name(state: &PoolState, user: &User, name: &ObjectName) -> Result<(), Problem> {
+fn check_name(
+    state: &PoolState,
+    user: &AuthenticatedUser,
+    name: &ObjectName,
+) -> Result<(), Problem> {
     if name.is_of_a_request() {
         return Err(bad_value(
             format!("{name} is a name for a request's partition"),
@@ -200,7 +206,7 @@ pub(super) fn check_priority(priority: u32) -> Result<(), Problem> {
     ))
 }
 
-pub(super) fn check_terms(terms: &RequestTerms) -> Result<(), Problem> {
+pub(super) fn check_terms(terms: &RequestSchedulingOptions) -> Result<(), Problem> {
     check_priority(terms.priority)?;
     let allowed = Duration::from_secs(1)..=LONGEST_HOLD;
     for time in [Some(terms.duration), terms.idle_timeout]

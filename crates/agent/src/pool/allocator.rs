@@ -1,16 +1,16 @@
 //! Turns the scheduler's placements into devices.
 
 use vgpuctl_core::capacity::DevicePlacement;
-use vgpuctl_core::model::{Gpu, PciAddress, Vf, VgpuTypeId, WallTime, derived_uuid};
+use vgpuctl_core::model::{ObservedGpu, PciAddress, Vf, VgpuTypeId, WallTime, derived_uuid};
 
-use super::state::PoolCounters;
+use super::state::PoolIdCounters;
 use super::{DeviceLifecycleStage, PoolDevice, PoolDeviceKind, PoolInventory};
 
 /// Turns placements into devices, each with a VF and a UUID. The caller copies the counters back
 /// into the state.
 pub(super) struct DeviceAllocator<'a> {
     inventory: &'a PoolInventory<'a>,
-    pub counters: PoolCounters,
+    pub counters: PoolIdCounters,
     /// These VFs have been given out, or are reserved.
     pub used: Vec<PciAddress>,
     now: WallTime,
@@ -63,7 +63,7 @@ impl<'a> DeviceAllocator<'a> {
         })
     }
 
-    pub fn under_mps(&mut self, gpu: &Gpu, memory_mib: u64) -> PoolDevice {
+    pub fn under_mps(&mut self, gpu: &ObservedGpu, memory_mib: u64) -> PoolDevice {
         self.counters.devices += 1;
         let card = gpu
             .serial

@@ -7,7 +7,7 @@ use vgpuctl_host::Host;
 use super::store::{self, PoolStore, WriteDurability};
 use super::{Partition, PoolState};
 use crate::database::Database;
-use crate::pool::store::SqliteStore;
+use crate::pool::store::SqlitePoolStore;
 
 /// The pools' state as it was at one moment.
 pub struct PoolBackup(PoolState);
@@ -70,7 +70,7 @@ impl PoolBackup {
             "the pools' state is back, and the daemon will check it against the host"
         };
         state.counters.commits += 1;
-        SqliteStore::new(&host.root).save(&old, &state, WriteDurability::Lasting)?;
+        SqlitePoolStore::new(&host.root).save(&old, &state, WriteDurability::Lasting)?;
         Ok(outcome.to_owned())
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{WallTime, format_duration};
-use vgpuctl_host::Kernel;
+use vgpuctl_host::KernelAccess;
 
 use super::{PoolRequest, PoolState};
 
@@ -23,7 +23,7 @@ pub struct ClockReading {
 }
 
 impl ClockReading {
-    pub fn take(kernel: &dyn Kernel) -> Self {
+    pub fn take(kernel: &dyn KernelAccess) -> Self {
         loop {
             let uptime = kernel.uptime();
             let now = WallTime::from_system_time(kernel.date());
@@ -47,7 +47,7 @@ impl ClockReading {
 
 /// What is needed to notice a reboot, or a jump of the time of day, since the last change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PoolClock {
+pub struct PoolClockAnchor {
     boot_id: String,
     boot_time_ms: i64,
     /// This is the time of the last change before this boot.
@@ -57,7 +57,7 @@ pub struct PoolClock {
     unproven: Duration,
 }
 
-impl PoolClock {
+impl PoolClockAnchor {
     /// Gives the time before which nothing that began in an earlier boot is taken back for having
     /// run out.
     pub fn earliest_end(&self, began: WallTime) -> WallTime {
@@ -77,7 +77,7 @@ impl PoolState {
             if reading.now < last {
                 self.shift_times(reading.now.millis() - last.millis(), 0);
             }
-            self.clock = PoolClock {
+            self.clock = PoolClockAnchor {
                 boot_id: reading.boot_id.clone(),
                 boot_time_ms,
                 last_before_boot: last.min(reading.now),

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::config::{Config, PoolConfig};
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUse, DeviceUseState, Gpu, GpuState, HostProcess, HostUsers, LiveMigInstance,
-    LiveVgpu, ObjectName, PciAddress, Problem, ProblemCode, ProblemKind, ShareContainer, VfioNodes,
-    VgpuTypeId, comma_separated,
+    DeviceRef, DeviceUse, DeviceUseState, GpuState, HostDeviceUsers, HostProcess, LiveMigInstance,
+    LiveVgpu, ObjectName, ObservedGpu, PciAddress, Problem, ProblemCode, ProblemKind,
+    ShareContainer, VfioNodes, VgpuTypeId, comma_separated,
 };
 use vgpuctl_host::Host;
 use vgpuctl_host::cuda::{self, CudaDriverFiles};
 
-use super::shares::PublishedShares;
+use super::shares::ShareCdiResults;
 use super::{DeviceLifecycleStage, PoolDevice, PoolDeviceKind};
-use crate::reconcile::{GpuReport, RunReport, pause_refusal};
+use crate::reconcile::{GpuReconcileReport, ReconcileReport, pause_refusal};
 
 #[derive(Clone, Debug, Default)]
-pub struct PoolContext {
-    pub report: RunReport,
+pub struct PoolHostContext {
+    pub report: ReconcileReport,
     pub pools: Vec<PoolConfig>,
     pub numa_nodes: BTreeMap<PciAddress, u32>,
     /// This problem says why the pools make no changes, if they are halted.
@@ -28,11 +28,11 @@ pub struct PoolContext {
     /// The driver's files are looked for only if a GPU of a pool can run CUDA.
     pub cuda_driver_files: Option<Result<CudaDriverFiles, Problem>>,
     /// The key is the UUID of a share's device. A share that is not here has no CDI file.
-    pub published_shares: PublishedShares,
+    pub published_shares: ShareCdiResults,
 }
 
 /// Whether a pool can work on a GPU now.
-pub enum GpuAvailability {
+pub enum PoolGpuAvailability {
     /// The GPU is in a pool, and what the observation shows of it can be trusted.
     Served,
     /// The GPU's driver is not there, or not yet. That is no fault of any device.
@@ -43,10 +43,15 @@ pub enum GpuAvailability {
     NotInPool,
 }
 
-impl PoolContext {
+impl PoolHostContext {
     /// Keeps the `earlier` pools if the config has a mistake, since it may then lack the lines that
     /// let someone in or shut them out.
-    pub fn new(host: &Host, config: &Config, report: RunReport, earlier: &[PoolConfig]) -> Self {
+    pub fn new(
+        host: &Host,
+        config: &Config,
+        report: ReconcileReport,
+        earlier: &[PoolConfig],
+    ) -> Self {
         let mistake = config.problems.first().map(|first| {
             let message = format!(
                 "the pools stand still while the config has a mistake: {}",
@@ -68,7 +73,7 @@ impl PoolContext {
             .iter()
             .filter(|gpu_report| gpu_report.pool.is_some())
             .map(|gpu_report| gpu_report.pci_address);
-        let runs_cuda = |gpu_report: &GpuReport| {
+        let runs_cuda = |gpu_report: &GpuReconcileReport| {
             let gpu = gpu_report.observed.gpu.as_ref();
             gpu_report.observed.is_pooled && gpu.is_some_and(|gpu| gpu.cuda.is_some())
         };
@@ -81,7 +86,7 @@ impl PoolContext {
         };
         Self {
             cuda_driver_files: has_cuda.then(|| cuda::find_driver_files(host)),
-            published_shares: PublishedShares::new(),
+            published_shares: ShareCdiResults::new(),
             pools: pools.to_vec(),
             numa_nodes: pooled
                 .filter_map(|gpu| Some((gpu, host.numa_node(gpu)?)))
@@ -99,19 +104,19 @@ impl PoolContext {
         }
     }
 
-    pub fn gpu_report(&self, gpu: PciAddress) -> Option<&GpuReport> {
+    pub fn gpu_report(&self, gpu: PciAddress) -> Option<&GpuReconcileReport> {
         self.report
             .gpus
             .iter()
             .find(|gpu_report| gpu_report.pci_address == gpu)
     }
 
-    pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
+    pub fn gpu(&self, address: PciAddress) -> Option<&ObservedGpu> {
         self.gpu_report(address)?.observed.gpu.as_ref()
     }
 
     /// Gives the GPUs in the order in which nvidia-smi numbers them.
-    pub fn gpus_by_index(&self) -> impl Iterator<Item = &Gpu> {
+    pub fn gpus_by_index(&self) -> impl Iterator<Item = &ObservedGpu> {
         let all = self
             .report
             .gpus
@@ -120,7 +125,10 @@ impl PoolContext {
         all.filter(|gpu| gpu.is_on_required_driver())
     }
 
-    pub fn gpus_of<'a>(&'a self, pool: &'a ObjectName) -> impl Iterator<Item = &'a GpuReport> {
+    pub fn gpus_of<'a>(
+        &'a self,
+        pool: &'a ObjectName,
+    ) -> impl Iterator<Item = &'a GpuReconcileReport> {
         self.report
             .gpus
             .iter()
@@ -130,12 +138,12 @@ impl PoolContext {
     pub(super) fn observed_gpus_of<'a>(
         &'a self,
         pool: &'a ObjectName,
-    ) -> impl Iterator<Item = &'a Gpu> {
+    ) -> impl Iterator<Item = &'a ObservedGpu> {
         self.gpus_of(pool)
             .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
     }
 
-    pub(super) fn host_users(&self) -> &HostUsers {
+    pub(super) fn host_users(&self) -> &HostDeviceUsers {
         &self.report.observed.usage
     }
 
@@ -145,19 +153,19 @@ impl PoolContext {
     }
 
     pub(super) fn is_served(&self, gpu: PciAddress) -> bool {
-        matches!(self.availability(gpu), GpuAvailability::Served)
+        matches!(self.availability(gpu), PoolGpuAvailability::Served)
     }
 
     pub(super) fn is_lost(&self, gpu: PciAddress) -> bool {
-        matches!(self.availability(gpu), GpuAvailability::Lost(_))
+        matches!(self.availability(gpu), PoolGpuAvailability::Lost(_))
     }
 
-    pub fn availability(&self, address: PciAddress) -> GpuAvailability {
+    pub fn availability(&self, address: PciAddress) -> PoolGpuAvailability {
         let Some(gpu_report) = self
             .gpu_report(address)
             .filter(|gpu_report| gpu_report.observed.is_pooled)
         else {
-            return GpuAvailability::NotInPool;
+            return PoolGpuAvailability::NotInPool;
         };
         let cause = || {
             let unknown = || {
@@ -183,28 +191,28 @@ impl PoolContext {
                 ProblemCode::ReadFailed | ProblemCode::WorkerFailed
             )
         });
-        let has_driver = |gpu: &Gpu| {
+        let has_driver = |gpu: &ObservedGpu| {
             !gpu.requires_a_driver() || gpu.is_on_required_driver() && !gpu.is_half_unbound()
         };
         match &gpu_report.observed.gpu {
             _ if gpu_report.state == GpuState::Missing || gpu_report.hangs() => {
-                GpuAvailability::Lost(cause())
+                PoolGpuAvailability::Lost(cause())
             }
             // NVML may not answer for a GPU that has failed. That is not the same as a driver that
             // is still loading.
             Some(gpu) if gpu.nvml_unavailable.is_some() && gpu_report.failure().is_some() => {
-                GpuAvailability::Lost(cause())
+                PoolGpuAvailability::Lost(cause())
             }
-            _ if gpu_report.pool.is_none() => GpuAvailability::NotInPool,
+            _ if gpu_report.pool.is_none() => PoolGpuAvailability::NotInPool,
             Some(gpu)
                 if has_driver(gpu)
                     && gpu.nvml_unavailable.is_none()
                     && !gpu.lacks_types()
                     && !is_unread =>
             {
-                GpuAvailability::Served
+                PoolGpuAvailability::Served
             }
-            _ => GpuAvailability::DriverNotReady(cause()),
+            _ => PoolGpuAvailability::DriverNotReady(cause()),
         }
     }
 
@@ -252,7 +260,7 @@ impl PoolContext {
     }
 
     /// Says how the device is used according to `usage`, which may be newer than this context.
-    pub fn use_according_to(&self, usage: &HostUsers, device: &PoolDevice) -> DeviceUse {
+    pub fn use_according_to(&self, usage: &HostDeviceUsers, device: &PoolDevice) -> DeviceUse {
         if device.form != PoolDeviceKind::Vgpu {
             let containers = usage
                 .containers

@@ -14,16 +14,16 @@ use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
 
 use super::estimates::QueueForecasts;
-use super::holds::{self, IdlePeriods, RequestLifecyclePass};
-use super::hooks::HookRunner;
+use super::holds::{self, IdlePeriodsByRequest, RequestLifecyclePass};
+use super::hooks::PoolHookRunner;
 use super::shares::{self, CdiPublisher};
 use super::store::WriteDurability;
-use super::tasks::{self, PartitionTask};
+use super::tasks::{self, NextPartitionWork};
 use super::{
-    DeviceLifecycleStage, PoolContext, PoolDevice, PoolDeviceKind, PoolState, SharedPoolState,
+    DeviceLifecycleStage, PoolDevice, PoolDeviceKind, PoolHostContext, PoolState, SharedPoolState,
     faults, heal, layouts, recovery,
 };
-use crate::reconcile::{GpuReport, ReleasedParts, RunReport, pool_layouts};
+use crate::reconcile::{GpuReconcileReport, ReconcileReport, ReleasedPartsByGpu, pool_layouts};
 
 /// A GPU or VF on which a device could not be created is a last resort for this long.
 const SUSPECT_PERIOD: Duration = Duration::from_secs(600);
@@ -31,23 +31,23 @@ const SUSPECT_PERIOD: Duration = Duration::from_secs(600);
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
 /// What the controller needs of the daemon.
-pub trait PoolGpuRunner {
+pub trait DaemonAccessForPools {
     fn config(&self) -> &Config;
     /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be
     /// taken.
-    fn observe(&mut self) -> Result<RunReport, Problem>;
+    fn observe(&mut self) -> Result<ReconcileReport, Problem>;
     /// Runs the GPUs in `released`, and gives their report.
-    fn apply(&mut self, released: ReleasedParts) -> RunReport;
+    fn apply(&mut self, released: ReleasedPartsByGpu) -> ReconcileReport;
 }
 
 pub struct PoolController {
     shared_state: Arc<SharedPoolState>,
-    hooks: HookRunner,
+    hooks: PoolHookRunner,
     /// These devices have existed since their driver was loaded.
     seen: BTreeSet<Uuid>,
     /// A run has put these vanished devices back since the last pass.
     restored: BTreeSet<Uuid>,
-    idle_periods: IdlePeriods,
+    idle_periods: IdlePeriodsByRequest,
     publisher: CdiPublisher,
     /// This map has the uptime at which a device failed to be created on each GPU or VF.
     suspects: BTreeMap<PciAddress, Duration>,
@@ -58,10 +58,10 @@ impl PoolController {
     pub fn new(shared_state: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         Self {
             shared_state,
-            hooks: HookRunner::new(wake),
+            hooks: PoolHookRunner::new(wake),
             seen: BTreeSet::new(),
             restored: BTreeSet::new(),
-            idle_periods: IdlePeriods::new(),
+            idle_periods: IdlePeriodsByRequest::new(),
             publisher: CdiPublisher::default(),
             suspects: BTreeMap::new(),
         }
@@ -69,7 +69,7 @@ impl PoolController {
 
     /// Notes the devices that a run has restored. Any run puts back what a pool's layout has, and a
     /// device may have vanished since the last pass.
-    pub fn record_run(&mut self, report: &RunReport) {
+    pub fn record_run(&mut self, report: &ReconcileReport) {
         let Ok(snapshot) = self.shared_state.snapshot() else {
             return;
         };
@@ -107,7 +107,7 @@ impl PoolController {
     }
 
     /// Publishes a new context after a reload or a pause, so that users' calls go by it at once.
-    pub fn refresh_context(&mut self, config: &Config, report: &RunReport) {
+    pub fn refresh_context(&mut self, config: &Config, report: &ReconcileReport) {
         if let Ok(before) = self.shared_state.snapshot() {
             self.publish_context(config, report.clone(), &before.context);
         }
@@ -116,7 +116,7 @@ impl PoolController {
     /// Makes one pass. Gives the time until the next, if time alone calls for one.
     pub fn reconcile(
         &mut self,
-        runner: &mut impl PoolGpuRunner,
+        runner: &mut impl DaemonAccessForPools,
     ) -> Result<Option<Duration>, Problem> {
         let shared_state = self.shared_state.clone();
         let host = &shared_state.host;
@@ -127,10 +127,10 @@ impl PoolController {
         let mut report = if has_pools {
             runner.observe()?
         } else {
-            RunReport::default()
+            ReconcileReport::default()
         };
-        let before =
-            shared_state.open(|| PoolContext::new(host, runner.config(), report.clone(), &[]))?;
+        let before = shared_state
+            .open(|| PoolHostContext::new(host, runner.config(), report.clone(), &[]))?;
         let can_store = shared_state.repair_store();
         let is_needed =
             has_pools || !before.state.has_no_work() || CdiPublisher::has_leftovers(host);
@@ -233,7 +233,7 @@ impl PoolController {
             .min())
     }
 
-    fn publish_shares(&mut self, context: &mut PoolContext) -> Result<(), Problem> {
+    fn publish_shares(&mut self, context: &mut PoolHostContext) -> Result<(), Problem> {
         let published = self.publisher.publish_shares(
             &self.shared_state.host,
             &self.shared_state.snapshot()?.state,
@@ -250,16 +250,16 @@ impl PoolController {
     fn publish_context(
         &mut self,
         config: &Config,
-        report: RunReport,
-        earlier: &PoolContext,
-    ) -> PoolContext {
+        report: ReconcileReport,
+        earlier: &PoolHostContext,
+    ) -> PoolHostContext {
         let uptime = self.shared_state.host.kernel.uptime();
         self.suspects
             .retain(|_, since| uptime.abs_diff(*since) < SUSPECT_PERIOD);
-        let context = PoolContext {
+        let context = PoolHostContext {
             suspect_addresses: self.suspects.keys().copied().collect(),
             published_shares: earlier.published_shares.clone(),
-            ..PoolContext::new(&self.shared_state.host, config, report, &earlier.pools)
+            ..PoolHostContext::new(&self.shared_state.host, config, report, &earlier.pools)
         };
         if context.halt_reason.is_some() {
             // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle,
@@ -274,11 +274,11 @@ impl PoolController {
     /// Stores the layouts and runs the next partition's task. Says whether there was any work.
     fn run_next_task(
         &mut self,
-        runner: &mut impl PoolGpuRunner,
-        context: &PoolContext,
+        runner: &mut impl DaemonAccessForPools,
+        context: &PoolHostContext,
     ) -> Result<bool, Problem> {
         let state = self.shared_state.snapshot()?.state;
-        let task = PartitionTask::next(&state, context);
+        let task = NextPartitionWork::next(&state, context);
         let tried: Vec<PoolDevice> = task
             .iter()
             .flat_map(|task| task.devices(&state))
@@ -292,7 +292,7 @@ impl PoolController {
             .is_some_and(|task| task.stage == DeviceLifecycleStage::ToMake)
             && tried.iter().all(|device| context.exists(device));
         let stored = if is_refused {
-            Ok(ReleasedParts::new())
+            Ok(ReleasedPartsByGpu::new())
         } else {
             self.store_layouts(&state, context, task.as_ref(), &tried)
         };
@@ -347,13 +347,13 @@ impl PoolController {
     fn store_layouts(
         &self,
         state: &PoolState,
-        context: &PoolContext,
-        task: Option<&PartitionTask>,
+        context: &PoolHostContext,
+        task: Option<&NextPartitionWork>,
         tried: &[PoolDevice],
-    ) -> Result<ReleasedParts, Problem> {
+    ) -> Result<ReleasedPartsByGpu, Problem> {
         let root = &self.shared_state.host.root;
-        let mut released = ReleasedParts::new();
-        let is_ours = |gpu_report: &&GpuReport| {
+        let mut released = ReleasedPartsByGpu::new();
+        let is_ours = |gpu_report: &&GpuReconcileReport| {
             gpu_report.observed.is_pooled
                 || gpu_report.pool.is_some()
                 || pool_layouts::read(root, gpu_report.pci_address).is_err()

@@ -4,24 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::capacity::{self, DeviceDemand, GpuCapacity, PlaceableType, PlaceableTypes};
 use vgpuctl_core::model::{
-    Gpu, Problem, ProblemCode, VgpuTypeRef, closest_match, comma_separated, short_name,
+    ObservedGpu, Problem, ProblemCode, VgpuTypeRef, closest_match, comma_separated, short_name,
 };
 
-use super::{DeviceSpec, PoolInventory};
+use super::{DeviceRequirements, PoolInventory};
 
 /// A demand for devices, with the number of devices and the MiB that it counts for against a quota.
-pub(super) type WeightedDemand = (DeviceDemand, (u32, u64));
+pub(super) type DemandWithQuotaAmount = (DeviceDemand, (u32, u64));
 
 /// What each device spec comes to on a pool's GPUs. A long queue has few different specs.
 #[derive(Default)]
-pub(super) struct DemandCache(BTreeMap<DeviceSpec, WeightedDemand>);
+pub(super) struct DeviceDemandCache(BTreeMap<DeviceRequirements, DemandWithQuotaAmount>);
 
-impl DemandCache {
+impl DeviceDemandCache {
     pub fn get(
         &mut self,
-        device_spec: &DeviceSpec,
-        compute: impl FnOnce() -> WeightedDemand,
-    ) -> WeightedDemand {
+        device_spec: &DeviceRequirements,
+        compute: impl FnOnce() -> DemandWithQuotaAmount,
+    ) -> DemandWithQuotaAmount {
         match self.0.get(device_spec) {
             Some(known) => known.clone(),
             None => self
@@ -50,7 +50,7 @@ impl PoolInventory<'_> {
     }
     /// Gives the types that would meet the spec, the best first: on each kind of card, those with
     /// the least memory that is enough.
-    fn types_for(&self, device_spec: &DeviceSpec) -> Vec<&PlaceableType> {
+    fn types_for(&self, device_spec: &DeviceRequirements) -> Vec<&PlaceableType> {
         let model = device_spec.model.as_ref();
         let model_as_type = model.filter(|model| self.offers_type(model));
         let named = device_spec.type_name.as_ref().or(model_as_type);
@@ -91,7 +91,7 @@ impl PoolInventory<'_> {
     }
 
     /// Gives the demand for a spec, and the devices and MiB that it counts for against the quota.
-    pub fn demand(&self, device_spec: &DeviceSpec) -> WeightedDemand {
+    pub fn demand(&self, device_spec: &DeviceRequirements) -> DemandWithQuotaAmount {
         let mut types = self.types_for(device_spec);
         let total =
             |device_type: &PlaceableType| device_type.memory_mib * u64::from(device_spec.size);
@@ -110,14 +110,14 @@ impl PoolInventory<'_> {
     }
 
     /// Says why the spec would not fit even if the pool were empty.
-    pub fn why_never_fits(&self, device_spec: &DeviceSpec) -> Option<Problem> {
+    pub fn why_never_fits(&self, device_spec: &DeviceRequirements) -> Option<Problem> {
         let name = &self.pool.name;
         let types = self.types_for(device_spec);
         let empty = self.empty_capacities();
         if capacity::fits(&empty, &self.demand(device_spec).0) {
             return None;
         }
-        let is_unknown = |gpu: &&Gpu| gpu.catalogue.is_none() || gpu.lacks_types();
+        let is_unknown = |gpu: &&ObservedGpu| gpu.catalogue.is_none() || gpu.lacks_types();
         if let Some(gpu) = self.context.observed_gpus_of(name).find(is_unknown) {
             let message = format!(
                 "{device_spec} fits nowhere in the pool {name} so far, and the driver of {} is not ready",

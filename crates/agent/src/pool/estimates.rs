@@ -9,8 +9,8 @@ use rpds::RedBlackTreeMapSync;
 use vgpuctl_core::model::{ObjectName, RequestState, WallTime};
 use vgpuctl_core::schedule::{QueueForecast, RemainingQueue, StartEstimate};
 
-use super::demand::DemandCache;
-use super::{PoolContext, PoolInventory, PoolState};
+use super::demand::DeviceDemandCache;
+use super::{PoolHostContext, PoolInventory, PoolState};
 
 /// A pass over so few requests is quick enough to wait for, and it also updates the requests behind
 /// the new one.
@@ -45,7 +45,7 @@ impl StartEstimates {
 /// Where the last pass left off in each pool's queue. It is valid only while nothing but new
 /// requests has changed the state.
 pub struct QueueForecasts {
-    pools: BTreeMap<ObjectName, (QueueForecast, DemandCache)>,
+    pools: BTreeMap<ObjectName, (QueueForecast, DeviceDemandCache)>,
     last_id: u64,
 }
 
@@ -59,7 +59,7 @@ impl QueueForecasts {
             for (id, estimate) in starts {
                 estimates.insert(&pool, id, estimate);
             }
-            pools.insert(pool, (forecast, DemandCache::default()));
+            pools.insert(pool, (forecast, DeviceDemandCache::default()));
         }
         (Self { pools, last_id }, estimates)
     }
@@ -70,7 +70,7 @@ impl QueueForecasts {
         &mut self,
         estimates: &mut StartEstimates,
         state: &PoolState,
-        context: &PoolContext,
+        context: &PoolHostContext,
         now: WallTime,
     ) -> Option<()> {
         let overdue_owners = state.overdue_owners(now);

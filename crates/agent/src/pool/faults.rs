@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    FaultRecovery, Problem, ProblemCode, VgpuInterface, WallTime, comma_separated,
+    Problem, ProblemCode, RequiredGpuRecovery, VgpuInterface, WallTime, comma_separated,
 };
 use vgpuctl_host::xid::Xid;
 
 use super::{
-    DeviceLifecycleStage, GpuAvailability, PartitionOperation, PoolContext, PoolDevice, PoolState,
+    DeviceLifecycleStage, PartitionOperation, PoolDevice, PoolGpuAvailability, PoolHostContext,
+    PoolState,
 };
 
 /// Marks the devices that the observation shows to have failed or recovered. `seen` has the devices
@@ -18,7 +19,7 @@ use super::{
 /// created, as after a reboot. `xids` is `None` in a new boot, which has reset every GPU.
 pub fn detect(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     seen: &mut BTreeSet<Uuid>,
     xids: Option<&[Xid]>,
 ) {
@@ -41,15 +42,15 @@ pub fn detect(
                 device.stage,
                 context.exists(device),
             ) {
-                (GpuAvailability::Lost(problem), DeviceLifecycleStage::Made, _) => {
+                (PoolGpuAvailability::Lost(problem), DeviceLifecycleStage::Made, _) => {
                     device.fail(problem, true)
                 }
-                (GpuAvailability::Served, DeviceLifecycleStage::Made, false)
+                (PoolGpuAvailability::Served, DeviceLifecycleStage::Made, false)
                     if !seen.contains(&device.uuid) =>
                 {
                     device.stage = DeviceLifecycleStage::ToMake
                 }
-                (GpuAvailability::Served, DeviceLifecycleStage::Made, false) => {
+                (PoolGpuAvailability::Served, DeviceLifecycleStage::Made, false) => {
                     device.stage = DeviceLifecycleStage::Out;
                     device.fail(
                         Problem::failed(
@@ -60,13 +61,13 @@ pub fn detect(
                         false,
                     );
                 }
-                (GpuAvailability::Served, DeviceLifecycleStage::Made, true)
+                (PoolGpuAvailability::Served, DeviceLifecycleStage::Made, true)
                     if is_over && !state.quarantine.contains_key(&device.uuid) =>
                 {
                     device.fault = None
                 }
                 // The device has been put back for the guest that names it.
-                (GpuAvailability::Served, DeviceLifecycleStage::Out, true) => {
+                (PoolGpuAvailability::Served, DeviceLifecycleStage::Out, true) => {
                     device.stage = DeviceLifecycleStage::Made;
                     device.fault = None;
                 }
@@ -109,7 +110,7 @@ pub fn detect(
 }
 
 /// Ends the faults and quarantines that were a GPU's alone, once that GPU has been cured.
-fn release_cured_gpus(state: &mut PoolState, context: &PoolContext) {
+fn release_cured_gpus(state: &mut PoolState, context: &PoolHostContext) {
     let is_cured = |device: &PoolDevice| {
         device
             .fault
@@ -172,7 +173,12 @@ pub fn count_restored(state: &mut PoolState, restored: &BTreeSet<Uuid>, now: Wal
     }
 }
 
-fn is_fatal_to(xid: &Xid, device: &PoolDevice, pool: &PoolConfig, context: &PoolContext) -> bool {
+fn is_fatal_to(
+    xid: &Xid,
+    device: &PoolDevice,
+    pool: &PoolConfig,
+    context: &PoolHostContext,
+) -> bool {
     let is_device_instance = |id: u32| {
         let mut instances = context
             .gpu(device.gpu)
@@ -184,7 +190,7 @@ fn is_fatal_to(xid: &Xid, device: &PoolDevice, pool: &PoolConfig, context: &Pool
     // since.
     let fails_the_gpu = xid
         .as_fault()
-        .is_some_and(|(cure, _)| cure > FaultRecovery::Inspection);
+        .is_some_and(|(cure, _)| cure > RequiredGpuRecovery::Inspection);
     !fails_the_gpu
         && xid.gpu == device.gpu
         && pool.fatal_xids.contains(&xid.code)
@@ -193,14 +199,14 @@ fn is_fatal_to(xid: &Xid, device: &PoolDevice, pool: &PoolConfig, context: &Pool
 
 /// Updates the devices to what the driver has chosen: a vGPU's slot, and its MIG instance among
 /// those that are free. An upgrade may also change a vGPU's interface.
-pub fn follow_driver(state: &mut PoolState, context: &PoolContext) {
+pub fn follow_driver(state: &mut PoolState, context: &PoolHostContext) {
     let mut devices: Vec<&mut PoolDevice> = state
         .partitions
         .values_mut()
         .flat_map(|partition| &mut partition.devices)
         .collect();
     for index in 0..devices.len() {
-        let (GpuAvailability::Served, Some(live)) = (
+        let (PoolGpuAvailability::Served, Some(live)) = (
             context.availability(devices[index].gpu),
             context.live_vgpu(devices[index]),
         ) else {

@@ -11,10 +11,10 @@ use vgpuctl_core::model::{
 use super::allocator::DeviceAllocator;
 use super::state::UNSEEN_HOLDER_TIMEOUT;
 use super::{
-    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
-    PoolInventory, PoolState,
+    DeviceLifecycleStage, Partition, PartitionOperation, PoolDevice, PoolGpuAvailability,
+    PoolHostContext, PoolInventory, PoolState,
 };
-use crate::reconcile::GpuReport;
+use crate::reconcile::GpuReconcileReport;
 
 /// A partition that has been well for so long has all its resets again.
 const RESET_COUNT_EXPIRY: Duration = Duration::from_secs(3600);
@@ -41,7 +41,7 @@ fn reset_due(partition: &Partition, pool: &PoolConfig) -> WallTime {
 /// moves unless its new UUID `can_be_stored`.
 pub fn heal(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
     can_be_stored: bool,
 ) -> Option<WallTime> {
@@ -57,7 +57,7 @@ pub fn heal(
 
 fn heal_partition(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     partition: &mut Partition,
     now: WallTime,
     may_move: bool,
@@ -81,7 +81,7 @@ fn heal_partition(
     let is_served_or_lost = |device: &PoolDevice| {
         matches!(
             context.availability(device.gpu),
-            GpuAvailability::Served | GpuAvailability::Lost(_)
+            PoolGpuAvailability::Served | PoolGpuAvailability::Lost(_)
         )
     };
     if partition.operation == PartitionOperation::Failed
@@ -105,7 +105,7 @@ fn heal_partition(
     if faulty.iter().any(|device| {
         context
             .gpu_report(device.gpu)
-            .is_some_and(GpuReport::is_due_for_reset)
+            .is_some_and(GpuReconcileReport::is_due_for_reset)
     }) {
         return None;
     }
@@ -185,7 +185,7 @@ fn heal_partition(
 /// The move comes before the queue.
 fn relocate(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     pool: &PoolConfig,
     partition: &mut Partition,
     now: WallTime,

@@ -12,10 +12,11 @@ use vgpuctl_core::schedule::{RemainingQueue, schedule};
 
 use super::allocator::DeviceAllocator;
 use super::context::not_in_pool;
-use super::hooks::{HookKind, HookResult, HookRun};
+use super::hooks::{PoolHookInvocation, PoolHookKind, PoolHookResult};
 use super::state::UNSEEN_HOLDER_TIMEOUT;
 use super::{
-    HoldEnding, Partition, PartitionOperation, PoolContext, PoolInventory, PoolRequest, PoolState,
+    HoldEndProgress, Partition, PartitionOperation, PoolHostContext, PoolInventory, PoolRequest,
+    PoolState,
 };
 
 const MAX_ENDED_REQUESTS: usize = 1000;
@@ -27,10 +28,10 @@ const STOP_RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
 /// The idle period of each hold that was idle at the last observation, by request id. It is not
 /// stored, since nothing is known of the time in which the daemon was not running.
-pub type IdlePeriods = BTreeMap<u64, IdlePeriod>;
+pub type IdlePeriodsByRequest = BTreeMap<u64, HoldIdlePeriod>;
 
 /// The uptimes of the first and the last reading in an unbroken run that showed a hold idle.
-pub struct IdlePeriod {
+pub struct HoldIdlePeriod {
     since: Duration,
     last_reading: Duration,
 }
@@ -43,13 +44,13 @@ fn reading_interval(timeout: Duration) -> Duration {
 /// One pass of the controller over the requests. It collects the hooks to run, and the time of the
 /// next pass.
 pub struct RequestLifecyclePass<'a> {
-    pub context: &'a PoolContext,
+    pub context: &'a PoolHostContext,
     pub now: WallTime,
     pub uptime: Duration,
-    pub idle_periods: &'a mut IdlePeriods,
+    pub idle_periods: &'a mut IdlePeriodsByRequest,
     /// A hook is running for each of these requests.
     pub running: &'a BTreeSet<u64>,
-    pub hooks_to_run: Vec<HookRun>,
+    pub hooks_to_run: Vec<PoolHookInvocation>,
     pub due: Option<WallTime>,
 }
 
@@ -67,7 +68,7 @@ impl PoolRequest {
             stop_at = stop_at.max(state.clock.earliest_end(started));
         }
         self.phase = RequestState::Ending;
-        self.ending = Some(HoldEnding {
+        self.ending = Some(HoldEndProgress {
             reason,
             evicted_by,
             is_notified: false,
@@ -85,7 +86,7 @@ impl PoolRequest {
 
     /// Ends a request whose partition is gone, or queues it again.
     fn finish(&mut self, state: &mut PoolState, pool: &PoolConfig, now: WallTime) {
-        let failed = HoldEnding::immediate(EndReason::Failed, now);
+        let failed = HoldEndProgress::immediate(EndReason::Failed, now);
         let reason = self.ending.get_or_insert(failed).reason;
         let is_cut_short = matches!(reason, EndReason::Failed | EndReason::Evicted);
         if is_cut_short && self.terms.requeue_on_failure && self.requeues < pool.max_requeues {
@@ -118,13 +119,13 @@ impl PoolRequest {
 
 /// Enters the result of a hook. A failure is noted, and holds nothing up: only the devices say
 /// whether a hold is over.
-pub fn record_hook_result(state: &mut PoolState, result: &HookResult, now: WallTime) {
+pub fn record_hook_result(state: &mut PoolState, result: &PoolHookResult, now: WallTime) {
     let Some(mut request) = state.requests.get(&result.request).cloned() else {
         return;
     };
     match (&mut request.ending, result.kind) {
-        (Some(ending), HookKind::Notify) => ending.is_notified = true,
-        (Some(ending), HookKind::Stop) => ending.stopped = Some(now),
+        (Some(ending), PoolHookKind::Notify) => ending.is_notified = true,
+        (Some(ending), PoolHookKind::Stop) => ending.stopped = Some(now),
         (None, _) => {}
     }
     if let Some(failure) = &result.failure
@@ -150,7 +151,7 @@ fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Wall
         .cloned()
         .collect();
     for mut request in forbidden {
-        request.ending = Some(HoldEnding::immediate(EndReason::Cancelled, now));
+        request.ending = Some(HoldEndProgress::immediate(EndReason::Cancelled, now));
         request.phase = RequestState::Ended;
         request.ended = Some(now);
         request.errors = vec![
@@ -167,7 +168,7 @@ fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Wall
 
 /// Moves the devices of a pool that has left the config to the pool that has their GPU now, as
 /// after a renaming.
-pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolContext) {
+pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolHostContext) {
     let successor = |pool: &ObjectName, device: &super::PoolDevice| {
         if context
             .pools
@@ -338,7 +339,7 @@ impl RequestLifecyclePass<'_> {
         };
         self.idle_periods.insert(
             request.id,
-            IdlePeriod {
+            HoldIdlePeriod {
                 since,
                 last_reading: uptime,
             },
@@ -424,13 +425,14 @@ impl RequestLifecyclePass<'_> {
         let must_stop = ending
             .stopped
             .is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_RETRY_INTERVAL);
-        let hook = |kind| HookRun::new(kind, pool, request, &ending, partition, self.context);
+        let hook =
+            |kind| PoolHookInvocation::new(kind, pool, request, &ending, partition, self.context);
         if !ending.is_notified {
-            self.hooks_to_run.push(hook(HookKind::Notify));
+            self.hooks_to_run.push(hook(PoolHookKind::Notify));
         } else if now < ending.stop_at {
             self.wake_at(ending.stop_at);
         } else if must_stop && !pool.stop.is_empty() {
-            self.hooks_to_run.push(hook(HookKind::Stop));
+            self.hooks_to_run.push(hook(PoolHookKind::Stop));
         } else if blockers.is_empty() {
             partition.begin(PartitionOperation::Forcing);
             request.phase = RequestState::Ending;

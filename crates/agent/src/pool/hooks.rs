@@ -9,38 +9,38 @@ use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{Problem, ProblemCode, is_control_character};
 use vgpuctl_host::Host;
 
-use super::{HoldEnding, Partition, PoolContext, PoolRequest};
+use super::{HoldEndProgress, Partition, PoolHostContext, PoolRequest};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum HookKind {
+pub enum PoolHookKind {
     Notify,
     Stop,
 }
 
 /// One run of a hook for one request, ready to start.
-pub struct HookRun {
+pub struct PoolHookInvocation {
     request: u64,
-    kind: HookKind,
+    kind: PoolHookKind,
     command: Vec<String>,
     variables: Vec<(&'static str, String)>,
     timeout: Duration,
 }
 
 #[derive(Clone)]
-pub struct HookResult {
+pub struct PoolHookResult {
     pub request: u64,
-    pub kind: HookKind,
+    pub kind: PoolHookKind,
     pub failure: Option<Problem>,
 }
 
-impl HookRun {
+impl PoolHookInvocation {
     pub fn new(
-        kind: HookKind,
+        kind: PoolHookKind,
         pool: &PoolConfig,
         request: &PoolRequest,
-        ending: &HoldEnding,
+        ending: &HoldEndProgress,
         partition: &Partition,
-        context: &PoolContext,
+        context: &PoolHostContext,
     ) -> Self {
         fn lines(items: impl Iterator<Item = String>) -> String {
             let distinct: BTreeSet<String> = items
@@ -80,8 +80,8 @@ impl HookRun {
             ),
         ];
         let command = match kind {
-            HookKind::Notify => pool.notify.clone(),
-            HookKind::Stop => pool.stop.clone(),
+            PoolHookKind::Notify => pool.notify.clone(),
+            PoolHookKind::Stop => pool.stop.clone(),
         };
         Self {
             request: request.id,
@@ -93,10 +93,10 @@ impl HookRun {
     }
 
     /// Makes the result of this run, which has failed if there is a `cause`.
-    fn result(&self, cause: Option<String>) -> HookResult {
+    fn result(&self, cause: Option<String>) -> PoolHookResult {
         let (key, code) = match self.kind {
-            HookKind::Notify => ("notify", ProblemCode::NotifyFailed),
-            HookKind::Stop => ("stop", ProblemCode::StopFailed),
+            PoolHookKind::Notify => ("notify", ProblemCode::NotifyFailed),
+            PoolHookKind::Stop => ("stop", ProblemCode::StopFailed),
         };
         let failure = cause.map(|cause| {
             Problem::warning(
@@ -105,14 +105,14 @@ impl HookRun {
                 "tell the operator",
             )
         });
-        HookResult {
+        PoolHookResult {
             request: self.request,
             kind: self.kind,
             failure,
         }
     }
 
-    fn run(&self, host: &Host) -> HookResult {
+    fn run(&self, host: &Host) -> PoolHookResult {
         let output = host
             .programs
             .run_command(&self.command, &self.variables, self.timeout);
@@ -121,16 +121,16 @@ impl HookRun {
 }
 
 /// Runs each hook in a thread of its own, so that a slow one holds up nothing but its own hold.
-pub struct HookRunner {
+pub struct PoolHookRunner {
     pub running: BTreeSet<u64>,
     /// These hooks have ended, and the pools' state does not have their results yet.
-    finished: Vec<HookResult>,
-    sender: mpsc::Sender<HookResult>,
-    receiver: mpsc::Receiver<HookResult>,
+    finished: Vec<PoolHookResult>,
+    sender: mpsc::Sender<PoolHookResult>,
+    receiver: mpsc::Receiver<PoolHookResult>,
     wake: Arc<dyn Fn() + Send + Sync>,
 }
 
-impl HookRunner {
+impl PoolHookRunner {
     pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         let (sender, receiver) = mpsc::channel();
         Self {
@@ -142,7 +142,7 @@ impl HookRunner {
         }
     }
 
-    pub fn start(&mut self, host: &Host, hook: HookRun) {
+    pub fn start(&mut self, host: &Host, hook: PoolHookInvocation) {
         self.running.insert(hook.request);
         if !host.uses_worker_processes {
             self.finished.push(hook.run(host));
@@ -172,7 +172,7 @@ impl HookRunner {
 
     /// Gives the results of the hooks that have ended. It gives them again until `forget_collected`
     /// is called.
-    pub fn collect(&mut self) -> Vec<HookResult> {
+    pub fn collect(&mut self) -> Vec<PoolHookResult> {
         self.finished.extend(self.receiver.try_iter());
         for result in &self.finished {
             self.running.remove(&result.request);

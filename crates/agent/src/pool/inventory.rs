@@ -6,20 +6,22 @@ use std::sync::Arc;
 use vgpuctl_core::capacity::{GpuCapacity, PlaceableType, PlaceableTypes};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    DeviceRef, Gpu, PciAddress, RequestState, SchedulerPolicy, Vf, VgpuInterface, VgpuTypeId,
-    WallTime,
+    DeviceRef, ObservedGpu, PciAddress, RequestState, Vf, VgpuInterface, VgpuSchedulerPolicy,
+    VgpuTypeId, WallTime,
 };
-use vgpuctl_core::schedule::{PartitionHold, QueuedRequest, SchedulerInput};
+use vgpuctl_core::schedule::{AllocatedPartition, QueuedRequest, SchedulerInput};
 
 use super::context::{is_same_instance, is_same_vgpu};
-use super::demand::{DemandCache, WeightedDemand};
-use super::{Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolRequest, PoolState, unplaced};
+use super::demand::{DemandWithQuotaAmount, DeviceDemandCache};
+use super::{
+    Partition, PoolDevice, PoolDeviceKind, PoolHostContext, PoolRequest, PoolState, unplaced,
+};
 
 /// The capacity of each GPU of one pool, and what takes it up.
 pub struct PoolInventory<'a> {
     pub pool: &'a PoolConfig,
     pub(super) state: &'a PoolState,
-    pub(super) context: &'a PoolContext,
+    pub(super) context: &'a PoolHostContext,
     /// A holder in these capacities is an index into the state's partitions.
     pub capacities: Vec<GpuCapacity>,
 }
@@ -28,7 +30,7 @@ impl PoolRequest {
     pub(super) fn to_queued(
         &self,
         pool: &PoolConfig,
-        (demand, weight): WeightedDemand,
+        (demand, weight): DemandWithQuotaAmount,
         overdue_owners: &BTreeSet<&str>,
     ) -> QueuedRequest {
         QueuedRequest {
@@ -51,7 +53,7 @@ impl PoolRequest {
 }
 
 impl<'a> PoolInventory<'a> {
-    pub fn of(pool: &'a PoolConfig, state: &'a PoolState, context: &'a PoolContext) -> Self {
+    pub fn of(pool: &'a PoolConfig, state: &'a PoolState, context: &'a PoolHostContext) -> Self {
         Self::new(pool, state, context, false)
     }
 
@@ -59,7 +61,7 @@ impl<'a> PoolInventory<'a> {
     pub(super) fn for_shares(
         pool: &'a PoolConfig,
         state: &'a PoolState,
-        context: &'a PoolContext,
+        context: &'a PoolHostContext,
     ) -> Self {
         Self::new(pool, state, context, pool.mig)
     }
@@ -67,7 +69,7 @@ impl<'a> PoolInventory<'a> {
     fn new(
         pool: &'a PoolConfig,
         state: &'a PoolState,
-        context: &'a PoolContext,
+        context: &'a PoolHostContext,
         offers_instances: bool,
     ) -> Self {
         let mut inventory = Self {
@@ -83,11 +85,11 @@ impl<'a> PoolInventory<'a> {
         inventory
     }
 
-    fn gpu_capacity(&self, gpu: &Gpu, offers_instances: bool) -> Option<GpuCapacity> {
+    fn gpu_capacity(&self, gpu: &ObservedGpu, offers_instances: bool) -> Option<GpuCapacity> {
         let catalogue = gpu.catalogue.as_ref()?;
         let may_mix = gpu
             .scheduler
-            .is_none_or(|scheduler| scheduler.policy != SchedulerPolicy::FixedShare);
+            .is_none_or(|scheduler| scheduler.policy != VgpuSchedulerPolicy::FixedShare);
         let live =
             |id: &VgpuTypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
         let max_count = |id: &VgpuTypeId| {
@@ -189,7 +191,7 @@ impl<'a> PoolInventory<'a> {
     /// Says whether a guest's platform will create a vGPU on this GPU, outside the pool's
     /// partitions. Where the driver will put that vGPU is not known, so any new partition could be
     /// in its way.
-    fn has_guests_on_demand(&self, gpu: &Gpu) -> bool {
+    fn has_guests_on_demand(&self, gpu: &ObservedGpu) -> bool {
         let mut parents = gpu.functions();
         parents.retain(|parent| {
             self.state
@@ -206,7 +208,7 @@ impl<'a> PoolInventory<'a> {
 
     /// Gives the free VFs, the best first. A VF that a domain names is left alone, or that guest
     /// would get another user's device.
-    pub(super) fn free_vfs(&self, gpu: &'a Gpu) -> Vec<&'a Vf> {
+    pub(super) fn free_vfs(&self, gpu: &'a ObservedGpu) -> Vec<&'a Vf> {
         let taken: Vec<PciAddress> = self
             .state
             .devices()
@@ -251,7 +253,7 @@ impl<'a> PoolInventory<'a> {
             .filter(|device_type| device_type.is_offered)
     }
 
-    fn hold(&self, partition: &'a Partition, now: WallTime) -> PartitionHold {
+    fn hold(&self, partition: &'a Partition, now: WallTime) -> AllocatedPartition {
         let request = partition
             .request
             .and_then(|id| self.state.requests.get(&id))
@@ -270,7 +272,7 @@ impl<'a> PoolInventory<'a> {
             ),
         };
         let is_in_this_pool = partition.pool == self.pool.name;
-        PartitionHold {
+        AllocatedPartition {
             owner: partition.owner.id.as_str().into(),
             quota_amount: if is_in_this_pool {
                 (partition.devices.len() as u32, partition.memory_mib())
@@ -285,7 +287,7 @@ impl<'a> PoolInventory<'a> {
     }
 
     pub fn scheduler_input(&self, now: WallTime) -> SchedulerInput {
-        let mut demands = DemandCache::default();
+        let mut demands = DeviceDemandCache::default();
         let overdue_owners = self.state.overdue_owners(now);
         // A request whose victims do not let go evicts no more, or it would work its way through
         // every lower hold.

@@ -1,22 +1,24 @@
 //! Derives the layout of each GPU from the pools' state. This module is pure.
 
 use vgpuctl_core::model::{
-    DeviceRef, Gpu, GpuPart, Layout, LiveMigInstance, MigInstance, PoolLayout, TypeCatalogue, Vgpu,
-    VgpuParams,
+    DeviceRef, GpuDeviceOrInstance, Layout, LiveMigInstance, MigInstance, ObservedGpu, PoolLayout,
+    TypeCatalogue, Vgpu, VgpuParams,
 };
 
 use super::context::is_same_instance;
-use super::tasks::PartitionTask;
-use super::{DeviceLifecycleStage, Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolState};
-use crate::reconcile::ReleasedParts;
+use super::tasks::NextPartitionWork;
+use super::{
+    DeviceLifecycleStage, Partition, PoolDevice, PoolDeviceKind, PoolHostContext, PoolState,
+};
+use crate::reconcile::ReleasedPartsByGpu;
 
 /// Says whether the layout has the device. A device that waits to be cleared stays until its own
 /// turn, and one that waits to be created does not come before its turn.
 fn is_wanted(
     partition: &Partition,
     device: &PoolDevice,
-    task: Option<&PartitionTask>,
-    context: &PoolContext,
+    task: Option<&NextPartitionWork>,
+    context: &PoolHostContext,
 ) -> bool {
     let has_its_turn =
         task.is_some_and(|task| task.name == partition.name && task.stage == device.stage);
@@ -33,9 +35,9 @@ fn is_wanted(
 /// Gives the layout that a GPU is to have during the run for `task`.
 pub fn desired_layout(
     state: &PoolState,
-    context: &PoolContext,
-    task: Option<&PartitionTask>,
-    gpu: &Gpu,
+    context: &PoolHostContext,
+    task: Option<&NextPartitionWork>,
+    gpu: &ObservedGpu,
 ) -> PoolLayout {
     let Some(catalogue) = &gpu.catalogue else {
         return PoolLayout::default();
@@ -99,13 +101,18 @@ fn instance_under(device: &PoolDevice, catalogue: &TypeCatalogue) -> Option<MigI
 }
 
 /// Adds the parts that a run may remove at once from a GPU that is to have this layout.
-pub fn release_parts(released: &mut ReleasedParts, state: &PoolState, gpu: &Gpu, layout: &Layout) {
+pub fn release_parts(
+    released: &mut ReleasedPartsByGpu,
+    state: &PoolState,
+    gpu: &ObservedGpu,
+    layout: &Layout,
+) {
     let dropped = state
         .devices_on(gpu.address)
         .filter(|device| layout.vgpus.iter().all(|vgpu| vgpu.uuid != device.uuid));
     let refs = dropped
         .flat_map(|device| [DeviceRef::Mdev(device.uuid), DeviceRef::Pci(device.parent)])
-        .map(GpuPart::Device);
+        .map(GpuDeviceOrInstance::Device);
     // With the vGPU host driver nothing but a vGPU can use an instance, and each of those protects
     // its own.
     let is_ours = |live: &&LiveMigInstance| {
@@ -120,7 +127,7 @@ pub fn release_parts(released: &mut ReleasedParts, state: &PoolState, gpu: &Gpu,
         .mig_instances
         .iter()
         .filter(is_ours)
-        .map(|live| GpuPart::Instance(live.instance.span));
+        .map(|live| GpuDeviceOrInstance::Instance(live.instance.span));
     released
         .entry(gpu.address)
         .or_default()

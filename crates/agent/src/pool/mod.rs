@@ -36,15 +36,15 @@ mod tracking_map;
 mod unplaced;
 
 pub(crate) use access::not_found;
-pub use access::{Owner, User};
-pub use context::{GpuAvailability, PoolContext, not_in_pool};
-pub use controller::{PoolController, PoolGpuRunner};
+pub use access::{AuthenticatedUser, ResourceOwner};
+pub use context::{PoolGpuAvailability, PoolHostContext, not_in_pool};
+pub use controller::{DaemonAccessForPools, PoolController};
 pub use idempotency::{IdempotencyKey, key_reused};
 pub use inventory::PoolInventory;
-pub use shared_state::{PoolEdit, PoolSnapshot, SharedPoolState};
+pub use shared_state::{PoolSnapshot, PoolStateEdit, SharedPoolState};
 pub use state::{
-    DeviceLifecycleStage, DeviceSpec, HoldEnding, Partition, PartitionOperation, PoolDevice,
-    PoolDeviceKind, PoolRequest, PoolState, QuarantineEntry, RequestTerms,
+    DeviceLifecycleStage, DeviceRequirements, HoldEndProgress, Partition, PartitionOperation,
+    PoolDevice, PoolDeviceKind, PoolRequest, PoolState, QuarantineEntry, RequestSchedulingOptions,
 };
 pub use status::{PartitionState, pool_problems};
 pub use store::{check_stored_state, load as stored};

@@ -3,8 +3,8 @@
 
 use vgpuctl_core::capacity::{self, DeviceDemand};
 use vgpuctl_core::model::{
-    DeviceRef, HostUsers, ObjectName, PciAddress, Problem, ProblemCode, VgpuTypeRef, WallTime,
-    comma_separated, format_duration,
+    DeviceRef, HostDeviceUsers, ObjectName, PciAddress, Problem, ProblemCode, VgpuTypeRef,
+    WallTime, comma_separated, format_duration,
 };
 use vgpuctl_core::schedule::{self, PlacementRefusal};
 
@@ -12,8 +12,8 @@ use super::access::not_found;
 use super::allocator::DeviceAllocator;
 use super::context::blocker;
 use super::{
-    DeviceSpec, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
-    PoolInventory, PoolState, User,
+    AuthenticatedUser, DeviceRequirements, Partition, PartitionOperation, PoolDevice,
+    PoolGpuAvailability, PoolHostContext, PoolInventory, PoolState,
 };
 use crate::pool::admission::{
     bad_value, check_quota, check_running, check_size, longest_time, over_quota, pools_for_new,
@@ -22,7 +22,7 @@ use crate::pool::admission::{
 
 /// The devices that a user asks for in a new partition.
 pub enum RequestedDevices {
-    Matching(DeviceSpec),
+    Matching(DeviceRequirements),
     /// Each entry is a GPU or a VF, with the name of its type.
     Named(Vec<(PciAddress, String)>),
 }
@@ -38,7 +38,7 @@ pub struct PartitionSpec {
 
 pub fn find<'a>(
     state: &'a PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     name: &ObjectName,
 ) -> Result<&'a Partition, Problem> {
     state
@@ -50,9 +50,9 @@ pub fn find<'a>(
 
 pub fn create(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     spec: &PartitionSpec,
 ) -> Result<(), Vec<Problem>> {
     let check = || {
@@ -109,7 +109,7 @@ fn allocate_devices(
     inventory: &PoolInventory<'_>,
     allocator: &mut DeviceAllocator<'_>,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     devices: &RequestedDevices,
 ) -> Result<Vec<PoolDevice>, Problem> {
     let pool = inventory.pool;
@@ -245,9 +245,9 @@ fn exact_demand(
 /// Gives a partition of the user's, unless `usage` shows that a guest has it.
 fn find_unused(
     state: &PoolState,
-    context: &PoolContext,
-    usage: &HostUsers,
-    user: &User,
+    context: &PoolHostContext,
+    usage: &HostDeviceUsers,
+    user: &AuthenticatedUser,
     name: &ObjectName,
 ) -> Result<Partition, Vec<Problem>> {
     let partition = find(state, user, name).map_err(|problem| vec![problem])?;
@@ -271,9 +271,9 @@ pub(super) fn wrong_state(message: String, remedy: impl Into<String>) -> Vec<Pro
 /// Begins to remove a partition. `force` gets past the driver's errors, and never past a guest.
 pub fn remove(
     state: &mut PoolState,
-    context: &PoolContext,
-    usage: &HostUsers,
-    user: &User,
+    context: &PoolHostContext,
+    usage: &HostDeviceUsers,
+    user: &AuthenticatedUser,
     name: &ObjectName,
     force: bool,
 ) -> Result<(), Vec<Problem>> {
@@ -305,20 +305,21 @@ pub fn remove(
 /// Begins to reset a partition. `relocatable` can only be turned on.
 pub fn reset(
     state: &mut PoolState,
-    context: &PoolContext,
-    usage: &HostUsers,
-    user: &User,
+    context: &PoolHostContext,
+    usage: &HostDeviceUsers,
+    user: &AuthenticatedUser,
     name: &ObjectName,
     relocatable: bool,
 ) -> Result<(), Vec<Problem>> {
     let mut partition = find_unused(state, context, usage, user, name)?;
     user.pools_for(&context.pools, Some(&partition.pool))
         .map_err(|problem| vec![problem])?;
-    if let Some(device) = partition
-        .devices
-        .iter()
-        .find(|device| matches!(context.availability(device.gpu), GpuAvailability::NotInPool))
-    {
+    if let Some(device) = partition.devices.iter().find(|device| {
+        matches!(
+            context.availability(device.gpu),
+            PoolGpuAvailability::NotInPool
+        )
+    }) {
         return Err(wrong_state(
             format!("{} is no longer in a pool", device.gpu),
             "remove the partition, and create it anew",
@@ -349,7 +350,7 @@ pub fn reset(
 /// many there were.
 pub fn unquarantine(
     state: &mut PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     which: DeviceRef,
 ) -> Result<usize, Problem> {
     if !user.is_administrator {

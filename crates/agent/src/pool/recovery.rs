@@ -8,15 +8,15 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{
-    DeviceRef, EndReason, Gpu, Guest, Layout, ObjectName, PciAddress, PoolLayout, Problem,
+    DeviceRef, EndReason, Guest, Layout, ObjectName, ObservedGpu, PciAddress, PoolLayout, Problem,
     ProblemCode, VgpuTypeId, WallTime, comma_separated, derived_uuid,
 };
 
 use super::{
-    DeviceLifecycleStage, HoldEnding, Owner, Partition, PartitionOperation, PoolContext,
-    PoolDevice, PoolDeviceKind, PoolState,
+    DeviceLifecycleStage, HoldEndProgress, Partition, PartitionOperation, PoolDevice,
+    PoolDeviceKind, PoolHostContext, PoolState, ResourceOwner,
 };
-use crate::reconcile::GpuReport;
+use crate::reconcile::GpuReconcileReport;
 
 /// Ids go on this much further, and by one more for each second since the state was written, so
 /// that none of those that were given meanwhile is given again.
@@ -52,7 +52,7 @@ fn shares_a_place(one: &PoolDevice, other: &PoolDevice) -> bool {
 impl PoolState {
     pub(super) fn add_admin_history(&mut self, change: String) {
         self.history.push(super::state::history_entry(
-            &Owner::local(0, "root"),
+            &ResourceOwner::local(0, "root"),
             None,
             "pool",
             change,
@@ -183,7 +183,7 @@ impl PoolState {
         let mut partition = Partition::new(
             name.clone(),
             pool,
-            &Owner::local(0, "root"),
+            &ResourceOwner::local(0, "root"),
             devices,
             now,
             serial,
@@ -219,7 +219,7 @@ impl Partition {
 
     /// Gives the guests on the partition's VFs. Under vendor VFIO a guest names only a VF, which
     /// may have gone to another tenant since the state was written.
-    fn guests_on_vfs(&self, context: &PoolContext) -> BTreeSet<String> {
+    fn guests_on_vfs(&self, context: &PoolHostContext) -> BTreeSet<String> {
         let on_vfs = self
             .devices
             .iter()
@@ -233,7 +233,7 @@ impl Partition {
 
     /// Says whether a guest has one of its devices that was never seen on it while the state was
     /// known to be current.
-    pub(super) fn has_unknown_guest(&self, context: &PoolContext) -> bool {
+    pub(super) fn has_unknown_guest(&self, context: &PoolHostContext) -> bool {
         let is_known = |guest: &String| {
             self.guests
                 .as_ref()
@@ -245,7 +245,7 @@ impl Partition {
 }
 
 /// Notes which guests each hold has.
-pub fn record_guests(state: &mut PoolState, context: &PoolContext) {
+pub fn record_guests(state: &mut PoolState, context: &PoolHostContext) {
     for partition in state
         .partitions
         .values_mut()
@@ -268,7 +268,7 @@ pub fn record_guests(state: &mut PoolState, context: &PoolContext) {
 /// record.
 pub fn check_gpus(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
     layout_of: impl Fn(PciAddress) -> Option<PoolLayout>,
 ) {
@@ -302,7 +302,7 @@ pub fn check_gpus(
 
 fn check_gpu(
     state: &mut PoolState,
-    gpu_report: &GpuReport,
+    gpu_report: &GpuReconcileReport,
     stored: Option<&PoolLayout>,
     now: WallTime,
 ) {
@@ -358,7 +358,7 @@ fn check_gpu(
             partition.history_entry(None, "removed: the host shows that it had been given back"),
         );
         if let Some(id) = partition.request {
-            let released = HoldEnding::immediate(EndReason::Released, now);
+            let released = HoldEndProgress::immediate(EndReason::Released, now);
             state
                 .requests
                 .update(id, |request| request.ending = Some(released));
@@ -389,7 +389,7 @@ fn check_gpu(
 }
 
 /// Gives the vGPUs of a layout, or on a GPU that runs CUDA its MIG instances.
-fn devices_in(layout: &Layout, gpu: &Gpu, now: WallTime) -> Vec<PoolDevice> {
+fn devices_in(layout: &Layout, gpu: &ObservedGpu, now: WallTime) -> Vec<PoolDevice> {
     let Some(catalogue) = &gpu.catalogue else {
         return Vec::new();
     };

@@ -7,7 +7,7 @@ use super::PoolRequest;
 use super::tracking_map::ChangeTrackingMap;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum RequestCountKey {
+enum RequestCounterKey {
     Open,
     InPhase(ObjectName, RequestState),
     OpenOfOwner(ObjectName, String),
@@ -16,7 +16,7 @@ enum RequestCountKey {
 #[derive(Clone, Debug, Default)]
 pub struct RequestTable {
     pub(super) table: ChangeTrackingMap<u64, PoolRequest>,
-    counts: RedBlackTreeMapSync<RequestCountKey, usize>,
+    counts: RedBlackTreeMapSync<RequestCounterKey, usize>,
     with_devices: RedBlackTreeSetSync<u64>,
     ended: RedBlackTreeSetSync<(Option<WallTime>, u64)>,
 }
@@ -44,23 +44,23 @@ impl RequestTable {
             .filter(|request| request.phase == RequestState::Overdue)
     }
 
-    fn count(&self, key: &RequestCountKey) -> usize {
+    fn count(&self, key: &RequestCounterKey) -> usize {
         self.counts.get(key).copied().unwrap_or(0)
     }
 
     pub fn count_open(&self) -> usize {
-        self.count(&RequestCountKey::Open)
+        self.count(&RequestCounterKey::Open)
     }
 
     pub fn count_open_of(&self, pool: &ObjectName, owner: &str) -> usize {
-        self.count(&RequestCountKey::OpenOfOwner(
+        self.count(&RequestCounterKey::OpenOfOwner(
             pool.clone(),
             owner.to_owned(),
         ))
     }
 
     pub fn count_in(&self, pool: &ObjectName, phase: RequestState) -> usize {
-        self.count(&RequestCountKey::InPhase(pool.clone(), phase))
+        self.count(&RequestCounterKey::InPhase(pool.clone(), phase))
     }
 
     fn add_to_counts(&mut self, request: &PoolRequest, amount: isize) {
@@ -68,10 +68,10 @@ impl RequestTable {
             return;
         }
         let pool = &request.pool;
-        let of_owner = RequestCountKey::OpenOfOwner(pool.clone(), request.owner.id.clone());
+        let of_owner = RequestCounterKey::OpenOfOwner(pool.clone(), request.owner.id.clone());
         for key in [
-            RequestCountKey::Open,
-            RequestCountKey::InPhase(pool.clone(), request.phase),
+            RequestCounterKey::Open,
+            RequestCounterKey::InPhase(pool.clone(), request.phase),
             of_owner,
         ] {
             match self.count(&key).saturating_add_signed(amount) {

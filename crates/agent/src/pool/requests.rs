@@ -11,8 +11,8 @@ use vgpuctl_core::model::{
 use super::access::not_found;
 use super::partitions::wrong_state;
 use super::{
-    DeviceSpec, HoldEnding, PoolContext, PoolInventory, PoolRequest, PoolState, RequestTerms, User,
-    templates,
+    AuthenticatedUser, DeviceRequirements, HoldEndProgress, PoolHostContext, PoolInventory,
+    PoolRequest, PoolState, RequestSchedulingOptions, templates,
 };
 use crate::pool::admission::{
     check_open_requests, check_priority, check_priority_quota, check_quota, check_running,
@@ -43,8 +43,15 @@ impl RequestSpec {
     fn complete(
         &self,
         state: &PoolState,
-        context: &PoolContext,
-    ) -> Result<(Option<ObjectName>, DeviceSpec, RequestTerms), Problem> {
+        context: &PoolHostContext,
+    ) -> Result<
+        (
+            Option<ObjectName>,
+            DeviceRequirements,
+            RequestSchedulingOptions,
+        ),
+        Problem,
+    > {
         let template = self
             .template
             .as_ref()
@@ -88,7 +95,7 @@ impl RequestSpec {
             Some(_) => {}
             None => model = model.or(saved_shape),
         }
-        let device_spec = DeviceSpec {
+        let device_spec = DeviceRequirements {
             size: self.size.or(template.map(|saved| saved.size)).unwrap_or(1),
             type_name: type_name.cloned(),
             model: model.filter(|model| !model.trim().is_empty()).cloned(),
@@ -105,7 +112,7 @@ impl RequestSpec {
                 "say for how long, such as 2h, or name a template",
             )
         };
-        let terms = RequestTerms {
+        let terms = RequestSchedulingOptions {
             priority: self
                 .priority
                 .or(saved.map(|saved| saved.priority))
@@ -146,7 +153,7 @@ impl RequestSpec {
 
 /// What a new request would wait for in one pool. The lesser value is the better pool.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct ExpectedWait {
+struct NewRequestWaitReasons {
     lacks_room_or_quota: bool,
     has_queue: bool,
 }
@@ -155,10 +162,10 @@ struct ExpectedWait {
 fn admit(
     inventory: &PoolInventory<'_>,
     state: &PoolState,
-    user: &User,
-    device_spec: &DeviceSpec,
-    terms: &RequestTerms,
-) -> Result<ExpectedWait, Problem> {
+    user: &AuthenticatedUser,
+    device_spec: &DeviceRequirements,
+    terms: &RequestSchedulingOptions,
+) -> Result<NewRequestWaitReasons, Problem> {
     let pool = inventory.pool;
     let (demand, weight) = inventory.demand(device_spec);
     if let Some(problem) = inventory.why_never_fits(device_spec) {
@@ -178,7 +185,7 @@ fn admit(
     }
     check_open_requests(state, pool, user)?;
     let is_within_quota = check_quota(pool, weight, state.held_by(&user.owner, &pool.name)).is_ok();
-    Ok(ExpectedWait {
+    Ok(NewRequestWaitReasons {
         lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.capacities, &demand)),
         has_queue: state.requests.count_in(&pool.name, RequestState::Queued) > 0,
     })
@@ -188,9 +195,9 @@ fn admit(
 /// or else the first that could ever have.
 pub fn submit(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     spec: &RequestSpec,
 ) -> Result<u64, Vec<Problem>> {
     let prepare = || {
@@ -247,7 +254,11 @@ pub fn submit(
     Ok(state.counters.requests)
 }
 
-pub fn find<'a>(state: &'a PoolState, user: &User, id: u64) -> Result<&'a PoolRequest, Problem> {
+pub fn find<'a>(
+    state: &'a PoolState,
+    user: &AuthenticatedUser,
+    id: u64,
+) -> Result<&'a PoolRequest, Problem> {
     state
         .requests
         .get(&id)
@@ -259,8 +270,8 @@ pub fn find<'a>(state: &'a PoolState, user: &User, id: u64) -> Result<&'a PoolRe
 /// request to the front.
 pub fn set_priority(
     state: &mut PoolState,
-    context: &PoolContext,
-    user: &User,
+    context: &PoolHostContext,
+    user: &AuthenticatedUser,
     id: u64,
     priority: u32,
 ) -> Result<(), Vec<Problem>> {
@@ -293,9 +304,9 @@ pub fn set_priority(
 /// notice and its grace period.
 pub fn release(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     id: u64,
 ) -> Result<(), Vec<Problem>> {
     let mut request = find(state, user, id)
@@ -307,9 +318,9 @@ pub fn release(
     } else {
         now + context.pool(&request.pool).grace
     };
-    let mut ending = HoldEnding {
+    let mut ending = HoldEndProgress {
         is_notified: is_by_owner,
-        ..HoldEnding::immediate(EndReason::Released, stop_at)
+        ..HoldEndProgress::immediate(EndReason::Released, stop_at)
     };
     match (request.phase, &request.ending) {
         (RequestState::Ended, _) => return Ok(()),

@@ -10,18 +10,19 @@ use vgpuctl_host::Host;
 use super::clock::ClockReading;
 use super::estimates::{QueueForecasts, StartEstimates};
 use super::store::{self, PoolStore, WriteDurability};
-use super::{PoolContext, PoolState, User};
-use crate::pool::store::SqliteStore;
+use super::{AuthenticatedUser, PoolHostContext, PoolState};
+use crate::pool::store::SqlitePoolStore;
 
 /// One of several changes that are stored together.
-pub type PoolEdit<'a, T> =
-    Box<dyn FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<T, Vec<Problem>> + Send + 'a>;
+pub type PoolStateEdit<'a, T> = Box<
+    dyn FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> Result<T, Vec<Problem>> + Send + 'a,
+>;
 
 /// The pools' state, the host and the queue's estimates at one moment.
 #[derive(Clone, Default)]
 pub struct PoolSnapshot {
     pub state: Arc<PoolState>,
-    pub context: Arc<PoolContext>,
+    pub context: Arc<PoolHostContext>,
     pub estimates: Arc<StartEstimates>,
     /// These problems say which copies of the state cannot be written.
     pub store_problems: Vec<Problem>,
@@ -32,7 +33,7 @@ pub struct PoolSnapshot {
 impl PoolSnapshot {
     /// Refuses a user who has no business with any pool. A user who has lost the use of a pool may
     /// still give back what they have.
-    pub fn check_access(&self, user: &User) -> Result<(), Problem> {
+    pub fn check_access(&self, user: &AuthenticatedUser) -> Result<(), Problem> {
         let requests = self.state.requests.values();
         let open = requests
             .filter(|request| request.ended.is_none())
@@ -83,7 +84,7 @@ fn only_adds_requests(old: &PoolState, state: &PoolState) -> bool {
 
 impl SharedPoolState {
     pub fn new(host: Host) -> Self {
-        let store = Box::new(SqliteStore::new(&host.root));
+        let store = Box::new(SqlitePoolStore::new(&host.root));
         let starting = Problem::failed(
             ProblemCode::Starting,
             "the daemon's first run is not over",
@@ -120,9 +121,9 @@ impl SharedPoolState {
     /// Makes one change. It is on disk when this returns, or else has not been made.
     pub fn change<T>(
         &self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let edit = |state: &mut PoolState, context: &PoolContext, now: WallTime| {
+        let edit = |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             all_or_nothing(state, |state| edit(state, context, now))
         };
         self.commit(WriteDurability::Lasting, edit)
@@ -133,7 +134,7 @@ impl SharedPoolState {
     /// One that is refused costs the others nothing.
     pub fn change_all<T>(
         &self,
-        edits: Vec<PoolEdit<'_, T>>,
+        edits: Vec<PoolStateEdit<'_, T>>,
     ) -> Result<Vec<Result<T, Vec<Problem>>>, Problem> {
         self.commit(WriteDurability::Lasting, |state, context, now| {
             edits
@@ -146,7 +147,7 @@ impl SharedPoolState {
     pub(super) fn commit<T>(
         &self,
         durability: WriteDurability,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> T,
     ) -> Result<T, Problem> {
         self.commit_counted(durability, edit)
             .map(|(result, _)| result)
@@ -156,7 +157,7 @@ impl SharedPoolState {
     pub(super) fn commit_counted<T>(
         &self,
         durability: WriteDurability,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> T,
     ) -> Result<(T, u64), Problem> {
         let mut writer = self.writer();
         let PoolSnapshot {
@@ -217,7 +218,7 @@ impl SharedPoolState {
     /// Reads the state, if that is still to be done.
     pub(super) fn open(
         &self,
-        context: impl FnOnce() -> PoolContext,
+        context: impl FnOnce() -> PoolHostContext,
     ) -> Result<PoolSnapshot, Problem> {
         if self.snapshot().is_err() {
             let opened = self.load().map(|state| PoolSnapshot {
@@ -287,7 +288,7 @@ impl SharedPoolState {
             })
     }
 
-    pub(super) fn publish_context(&self, context: PoolContext) {
+    pub(super) fn publish_context(&self, context: PoolHostContext) {
         if context.halt_reason.is_some() {
             self.writer().forecasts = None;
         }
@@ -334,7 +335,7 @@ impl PoolStateWriter {
         &mut self,
         mut estimates: StartEstimates,
         state: &PoolState,
-        context: &PoolContext,
+        context: &PoolHostContext,
         now: WallTime,
     ) -> StartEstimates {
         if let Some(forecasts) = &mut self.forecasts

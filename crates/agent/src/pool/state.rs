@@ -11,9 +11,9 @@ use vgpuctl_core::model::{
     VfIndex, VgpuInterface, VgpuTypeId, WallTime,
 };
 
-use super::Owner;
+use super::ResourceOwner;
 use super::access::OwnerRights;
-use super::clock::PoolClock;
+use super::clock::PoolClockAnchor;
 use super::idempotency::IdempotencyRecords;
 use super::recovery::{GuestIdentityUncertainty, StateRecoveryProgress};
 use super::request_table::RequestTable;
@@ -38,14 +38,14 @@ pub struct PoolState {
     /// This map has the first owner of each name that a share has had.
     pub(super) share_names: ChangeTrackingMap<ObjectName, String>,
     pub(super) recovery: Option<StateRecoveryProgress>,
-    pub(super) clock: PoolClock,
-    pub(super) counters: PoolCounters,
+    pub(super) clock: PoolClockAnchor,
+    pub(super) counters: PoolIdCounters,
     /// These entries go to the history in the same transaction as the change.
     pub(super) history: Vec<OwnerHistoryEntry>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct PoolCounters {
+pub(super) struct PoolIdCounters {
     pub commits: u64,
     pub requests: u64,
     pub devices: u64,
@@ -63,7 +63,7 @@ pub(super) struct PoolCounters {
 pub struct Partition {
     pub name: ObjectName,
     pub pool: ObjectName,
-    pub owner: Owner,
+    pub owner: ResourceOwner,
     /// This is the id of the request that holds the partition.
     pub request: Option<u64>,
     /// A partition that is a share has one device, which is not a vGPU.
@@ -161,7 +161,7 @@ pub struct QuarantineEntry {
 
 /// The number and kind of devices that a user asks for. The pool chooses whatever is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct DeviceSpec {
+pub struct DeviceRequirements {
     pub size: u32,
     #[serde(rename = "type")]
     pub type_name: Option<String>,
@@ -174,7 +174,7 @@ pub struct DeviceSpec {
 
 /// The priority, time limits and other scheduling options of a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RequestTerms {
+pub struct RequestSchedulingOptions {
     pub priority: u32,
     pub duration: Duration,
     pub idle_timeout: Option<Duration>,
@@ -186,17 +186,17 @@ pub struct RequestTerms {
 pub struct PoolRequest {
     pub id: u64,
     pub pool: ObjectName,
-    pub owner: Owner,
+    pub owner: ResourceOwner,
     pub access: OwnerRights,
     pub template: Option<ObjectName>,
-    pub ask: DeviceSpec,
-    pub terms: RequestTerms,
+    pub ask: DeviceRequirements,
+    pub terms: RequestSchedulingOptions,
     pub phase: RequestState,
     pub submitted: WallTime,
     /// After a failure the request waits until this time before it is tried again.
     pub not_before: WallTime,
     pub started: Option<WallTime>,
-    pub ending: Option<HoldEnding>,
+    pub ending: Option<HoldEndProgress>,
     pub ended: Option<WallTime>,
     pub requeues: u32,
     pub errors: Vec<Problem>,
@@ -205,7 +205,7 @@ pub struct PoolRequest {
 /// The reason for which a hold ends, and how far the notice, the grace period and the stop action
 /// have come.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct HoldEnding {
+pub struct HoldEndProgress {
     pub reason: EndReason,
     /// This is the id of the request that evicts the hold.
     pub evicted_by: Option<u64>,
@@ -216,7 +216,7 @@ pub struct HoldEnding {
     pub stopped: Option<WallTime>,
 }
 
-impl HoldEnding {
+impl HoldEndProgress {
     /// Makes an ending that needs no notice and has no grace period.
     pub(super) fn immediate(reason: EndReason, now: WallTime) -> Self {
         Self {
@@ -279,7 +279,7 @@ impl std::fmt::Display for PoolDevice {
     }
 }
 
-impl std::fmt::Display for DeviceSpec {
+impl std::fmt::Display for DeviceRequirements {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match (&self.type_name, self.memory_gb) {
             (Some(name), _) => write!(f, "{} × {name}", self.size)?,
@@ -297,7 +297,7 @@ impl Partition {
     pub(super) fn new(
         name: ObjectName,
         pool: &ObjectName,
-        owner: &Owner,
+        owner: &ResourceOwner,
         devices: Vec<PoolDevice>,
         now: WallTime,
         serial: u64,
@@ -381,7 +381,7 @@ impl Partition {
     /// Makes a history entry about this partition.
     pub(super) fn history_entry(
         &self,
-        who: Option<&Owner>,
+        who: Option<&ResourceOwner>,
         change: impl std::fmt::Display,
     ) -> OwnerHistoryEntry {
         history_entry(
@@ -412,7 +412,7 @@ impl PoolRequest {
 
     pub(super) fn history_entry(
         &self,
-        who: Option<&Owner>,
+        who: Option<&ResourceOwner>,
         change: impl std::fmt::Display,
     ) -> OwnerHistoryEntry {
         history_entry(
@@ -426,8 +426,8 @@ impl PoolRequest {
 
 /// Makes a history entry. `who` is `None` if the daemon made the change by itself.
 pub(super) fn history_entry(
-    owner: &Owner,
-    who: Option<&Owner>,
+    owner: &ResourceOwner,
+    who: Option<&ResourceOwner>,
     why: &'static str,
     change: String,
 ) -> OwnerHistoryEntry {
@@ -446,7 +446,11 @@ impl PoolState {
     }
 
     /// Refuses a user who keeps a device beyond its time.
-    pub(super) fn check_not_overdue(&self, owner: &Owner, now: WallTime) -> Result<(), Problem> {
+    pub(super) fn check_not_overdue(
+        &self,
+        owner: &ResourceOwner,
+        now: WallTime,
+    ) -> Result<(), Problem> {
         if self.overdue_owners(now).contains(owner.id.as_str()) {
             let message =
                 "you keep a share or a hold beyond its time, and get nothing more until it is free";
@@ -473,7 +477,7 @@ impl PoolState {
 
     pub(super) fn held_by<'a>(
         &'a self,
-        owner: &'a Owner,
+        owner: &'a ResourceOwner,
         pool: &'a ObjectName,
     ) -> impl Iterator<Item = &'a PoolDevice> {
         self.partitions

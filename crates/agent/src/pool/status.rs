@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, ProblemKind, plural};
 
 use crate::pool::{
-    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
-    PoolDeviceKind, PoolSnapshot, not_in_pool,
+    DeviceLifecycleStage, Partition, PartitionOperation, PoolDevice, PoolDeviceKind,
+    PoolGpuAvailability, PoolHostContext, PoolSnapshot, not_in_pool,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
@@ -19,7 +19,7 @@ pub enum PartitionState {
 }
 
 impl Partition {
-    pub fn state(&self, context: &PoolContext) -> PartitionState {
+    pub fn state(&self, context: &PoolHostContext) -> PartitionState {
         let is_faulty =
             |device: &PoolDevice| device.fault.is_some() || absence(device, context).is_some();
         match self.operation {
@@ -39,7 +39,7 @@ impl Partition {
     }
 
     /// Gives the problems of the last operation, and then those of the devices.
-    pub fn problems(&self, context: &PoolContext) -> Vec<Problem> {
+    pub fn problems(&self, context: &PoolHostContext) -> Vec<Problem> {
         let mut problems = self.errors.clone();
         let absences = self
             .devices
@@ -55,16 +55,18 @@ impl Partition {
 }
 
 /// Says why a device is absent, where no fault of its own does.
-fn absence(device: &PoolDevice, context: &PoolContext) -> Option<Problem> {
+fn absence(device: &PoolDevice, context: &PoolHostContext) -> Option<Problem> {
     // A guest can start on a vGPU that is left over, but a share is handed out only from a pool.
     let is_usable = context.exists(device)
         && (device.form == PoolDeviceKind::Vgpu
             || context.published_shares.contains_key(&device.uuid));
     match context.availability(device.gpu) {
         _ if device.fault.is_some() || is_usable || context.halt_reason.is_some() => None,
-        GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem) => Some(problem),
-        GpuAvailability::NotInPool => Some(not_in_pool(device.gpu)),
-        GpuAvailability::Served => None,
+        PoolGpuAvailability::DriverNotReady(problem) | PoolGpuAvailability::Lost(problem) => {
+            Some(problem)
+        }
+        PoolGpuAvailability::NotInPool => Some(not_in_pool(device.gpu)),
+        PoolGpuAvailability::Served => None,
     }
 }
 
@@ -78,7 +80,7 @@ enum PoolProblemKind {
 }
 
 impl PoolProblemKind {
-    fn of(partition: &Partition, context: &PoolContext) -> Option<Self> {
+    fn of(partition: &Partition, context: &PoolHostContext) -> Option<Self> {
         let mut published = partition
             .devices
             .iter()

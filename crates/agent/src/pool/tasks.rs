@@ -7,26 +7,26 @@ use vgpuctl_core::model::{ObjectName, PciAddress, Problem, ProblemCode, ProblemK
 
 use super::context::not_in_pool;
 use super::{
-    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
-    PoolDeviceKind, PoolState, faults, shares, unplaced,
+    DeviceLifecycleStage, Partition, PartitionOperation, PoolDevice, PoolDeviceKind,
+    PoolGpuAvailability, PoolHostContext, PoolState, faults, shares, unplaced,
 };
 
 /// A partition, and the stage whose devices the next run is for.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PartitionTask {
+pub struct NextPartitionWork {
     pub name: ObjectName,
     pub stage: DeviceLifecycleStage,
 }
 
-impl PartitionTask {
-    fn of(partition: &Partition, context: &PoolContext) -> Option<Self> {
+impl NextPartitionWork {
+    fn of(partition: &Partition, context: &PoolHostContext) -> Option<Self> {
         let has = |stage| partition.devices.iter().any(|device| device.stage == stage);
 
         let is_unseen = |device: &PoolDevice| {
             device.stage != DeviceLifecycleStage::Made
                 && matches!(
                     context.availability(device.gpu),
-                    GpuAvailability::DriverNotReady(_)
+                    PoolGpuAvailability::DriverNotReady(_)
                 )
         };
         let stage = if partition.is_being_removed() {
@@ -49,7 +49,7 @@ impl PartitionTask {
     /// Chooses the next task. The driver gives a vGPU the first free slot, so devices are created
     /// in the order in which they were placed, and before any is removed that was there at the
     /// time.
-    pub fn next(state: &PoolState, context: &PoolContext) -> Option<Self> {
+    pub fn next(state: &PoolState, context: &PoolHostContext) -> Option<Self> {
         let tasks = state
             .partitions
             .values()
@@ -66,7 +66,7 @@ impl PartitionTask {
 
     /// Says whether the observation shows a guest on one of the devices. A run would spare that
     /// device, and remove the others.
-    pub fn is_refused(&self, state: &PoolState, context: &PoolContext) -> bool {
+    pub fn is_refused(&self, state: &PoolState, context: &PoolHostContext) -> bool {
         let is_all_or_nothing = state
             .partitions
             .get(&self.name)
@@ -92,11 +92,13 @@ impl PartitionTask {
 }
 
 /// Says why a change did not take effect on a GPU.
-fn failure_causes(context: &PoolContext, gpu: PciAddress) -> Vec<Problem> {
+fn failure_causes(context: &PoolHostContext, gpu: PciAddress) -> Vec<Problem> {
     match context.availability(gpu) {
-        GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem) => vec![problem],
-        GpuAvailability::NotInPool => vec![not_in_pool(gpu)],
-        GpuAvailability::Served => {
+        PoolGpuAvailability::DriverNotReady(problem) | PoolGpuAvailability::Lost(problem) => {
+            vec![problem]
+        }
+        PoolGpuAvailability::NotInPool => vec![not_in_pool(gpu)],
+        PoolGpuAvailability::Served => {
             let reported = context
                 .gpu_report(gpu)
                 .into_iter()
@@ -130,8 +132,8 @@ fn failure_causes(context: &PoolContext, gpu: PciAddress) -> Vec<Problem> {
 /// that could not be created.
 pub fn record_result(
     state: &mut PoolState,
-    context: &PoolContext,
-    task: &PartitionTask,
+    context: &PoolHostContext,
+    task: &NextPartitionWork,
     tried: &[PoolDevice],
     now: WallTime,
 ) -> Vec<PoolDevice> {
@@ -152,17 +154,17 @@ pub fn record_result(
         }
         // The GPU has failed since the device was placed, or the reset of a partition has not cured
         // it.
-        (GpuAvailability::Served, DeviceLifecycleStage::ToMake)
+        (PoolGpuAvailability::Served, DeviceLifecycleStage::ToMake)
             if is_by_user && context.gpu_failure(device.gpu).is_some() =>
         {
             false
         }
-        (GpuAvailability::Served, stage) => {
+        (PoolGpuAvailability::Served, stage) => {
             context.exists(device) == (stage == DeviceLifecycleStage::ToMake)
         }
         // Whoever has the GPU now decides what becomes of the device.
-        (GpuAvailability::NotInPool, stage) => stage == DeviceLifecycleStage::ToClear,
-        (GpuAvailability::DriverNotReady(_) | GpuAvailability::Lost(_), _) => false,
+        (PoolGpuAvailability::NotInPool, stage) => stage == DeviceLifecycleStage::ToClear,
+        (PoolGpuAvailability::DriverNotReady(_) | PoolGpuAvailability::Lost(_), _) => false,
     };
     let unfinished: Vec<PoolDevice> = tried
         .iter()
@@ -207,7 +209,7 @@ pub fn record_result(
 /// Says whether the partition stays in the state.
 fn after_clearing(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     partition: &mut Partition,
     unfinished: &[PoolDevice],
     errors: Vec<Problem>,
@@ -282,7 +284,7 @@ fn after_clearing(
 
 fn after_making(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     partition: &mut Partition,
     unfinished: &[PoolDevice],
     errors: Vec<Problem>,

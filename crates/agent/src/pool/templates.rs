@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::state::history_entry;
-use super::{Owner, PoolState, RequestTerms, User};
+use super::{AuthenticatedUser, PoolState, RequestSchedulingOptions, ResourceOwner};
 use crate::pool::admission::{bad_value, check_size, check_terms, check_text};
 
 const MAX_TEMPLATES_PER_USER: usize = 256;
@@ -15,7 +15,7 @@ const MAX_TEMPLATES_PER_USER: usize = 256;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestTemplate {
     pub name: ObjectName,
-    pub owner: Owner,
+    pub owner: ResourceOwner,
     /// The cluster stands for the pool of that name, if there is one.
     pub cluster: String,
     /// The instance type is stored but has no effect, since there is one host to choose from.
@@ -25,7 +25,7 @@ pub struct RequestTemplate {
     pub shape: String,
     /// A value of 0 asks for a whole GPU.
     pub memory_gb: u32,
-    pub terms: RequestTerms,
+    pub terms: RequestSchedulingOptions,
     /// If this is false, the idle timeout is stored but has no effect.
     pub enforces_idle_timeout: bool,
 }
@@ -65,7 +65,11 @@ pub fn find<'a>(state: &'a PoolState, name: &ObjectName) -> Result<&'a RequestTe
 }
 
 /// Gives the owner of a template that the user may change.
-fn owner_if_permitted(state: &PoolState, user: &User, name: &ObjectName) -> Result<Owner, Problem> {
+fn owner_if_permitted(
+    state: &PoolState,
+    user: &AuthenticatedUser,
+    name: &ObjectName,
+) -> Result<ResourceOwner, Problem> {
     let owner = &find(state, name)?.owner;
     if !user.may_see(owner) {
         return Err(Problem::failed(
@@ -77,7 +81,13 @@ fn owner_if_permitted(state: &PoolState, user: &User, name: &ObjectName) -> Resu
     Ok(owner.clone())
 }
 
-fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &ObjectName, change: &str) {
+fn add_history(
+    state: &mut PoolState,
+    owner: &ResourceOwner,
+    user: &AuthenticatedUser,
+    name: &ObjectName,
+    change: &str,
+) {
     state.history.push(history_entry(
         owner,
         Some(&user.owner),
@@ -89,7 +99,7 @@ fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &ObjectN
 /// Saves a new template. No pool need fit it yet.
 pub fn create(
     state: &mut PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     template: RequestTemplate,
 ) -> Result<(), Problem> {
     template.check()?;
@@ -122,7 +132,7 @@ pub fn create(
 /// Replaces a template. Requests that were made from it stay as they are.
 pub fn update(
     state: &mut PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     template: RequestTemplate,
 ) -> Result<(), Problem> {
     template.check()?;
@@ -134,7 +144,11 @@ pub fn update(
     Ok(())
 }
 
-pub fn delete(state: &mut PoolState, user: &User, name: &ObjectName) -> Result<(), Problem> {
+pub fn delete(
+    state: &mut PoolState,
+    user: &AuthenticatedUser,
+    name: &ObjectName,
+) -> Result<(), Problem> {
     let owner = owner_if_permitted(state, user, name)?;
     add_history(state, &owner, user, name, "delete");
     state.templates.remove(name);

@@ -4,19 +4,19 @@
 //! The 535 branch lists profiles only in MIG mode, and a pool turns that on only for a device that
 //! needs it.
 
-use vgpuctl_core::model::{Gpu, MigProfile, SliceRange};
+use vgpuctl_core::model::{MigProfile, ObservedGpu, SliceRange};
 
-use super::{PoolContext, PoolDevice, PoolDeviceKind, PoolState};
+use super::{PoolDevice, PoolDeviceKind, PoolHostContext, PoolState};
 
 /// Gives the profile under a vGPU that has no place yet, if that profile is known by now.
-pub fn profile_to_place<'a>(device: &PoolDevice, gpu: &'a Gpu) -> Option<&'a MigProfile> {
+pub fn profile_to_place<'a>(device: &PoolDevice, gpu: &'a ObservedGpu) -> Option<&'a MigProfile> {
     if device.form != PoolDeviceKind::Vgpu || device.start.is_some() || device.gpu != gpu.address {
         return None;
     }
     gpu.catalogue.as_ref()?.backing_profile(&device.type_id)
 }
 
-pub fn place(state: &mut PoolState, context: &PoolContext) {
+pub fn place(state: &mut PoolState, context: &PoolHostContext) {
     let mut devices: Vec<&mut PoolDevice> = state
         .partitions
         .values_mut()
@@ -47,7 +47,7 @@ pub fn place(state: &mut PoolState, context: &PoolContext) {
     }
 }
 
-fn span_of(device: &PoolDevice, gpu: &Gpu) -> Option<SliceRange> {
+fn span_of(device: &PoolDevice, gpu: &ObservedGpu) -> Option<SliceRange> {
     let profile = gpu.catalogue.as_ref()?.backing_profile(&device.type_id)?;
     let span = profile
         .placements

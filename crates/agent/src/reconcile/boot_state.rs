@@ -8,13 +8,14 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUseState, GpuPart, HostUsers, PciAddress, Problem, VgpuInterface,
+    DeviceRef, DeviceUseState, GpuDeviceOrInstance, HostDeviceUsers, PciAddress, Problem,
+    VgpuInterface,
 };
 use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::{Host, files};
 
-use super::GpuReport;
+use super::GpuReconcileReport;
 
 /// A device's last busy time is kept this long, which is the longest that `[daemon] settle` can be.
 const MAX_BUSY_AGE: Duration = Duration::from_secs(86_400);
@@ -71,7 +72,7 @@ pub fn forget_proven_interfaces(root: &HostRoot) {
 
 /// The config that the daemon has applied to every GPU, and the GPUs whose change is still to be finished.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct AppliedConfig {
+pub struct AppliedConfigRecord {
     pub config: uuid::Uuid,
     pub unfinished: Vec<PciAddress>,
     /// `unmanage` has released any of these GPUs that has no record now.
@@ -94,10 +95,10 @@ fn write_with_copy(root: &HostRoot, name: &str, content: Option<&impl Serialize>
 /// Returns what the daemon has applied of this config in this boot. An unreadable file counts as a
 /// config that is fully applied, since a start that applies the config removes idle devices at
 /// once.
-pub fn applied_config(root: &HostRoot, config: uuid::Uuid) -> Option<AppliedConfig> {
-    match read_with_copy::<Option<AppliedConfig>>(root, paths::APPLIED_CONFIG) {
+pub fn applied_config(root: &HostRoot, config: uuid::Uuid) -> Option<AppliedConfigRecord> {
+    match read_with_copy::<Option<AppliedConfigRecord>>(root, paths::APPLIED_CONFIG) {
         Ok(applied) => applied.flatten().filter(|applied| applied.config == config),
-        Err(_) => Some(AppliedConfig {
+        Err(_) => Some(AppliedConfigRecord {
             config,
             unfinished: Vec::new(),
             managed: Vec::new(),
@@ -105,9 +106,9 @@ pub fn applied_config(root: &HostRoot, config: uuid::Uuid) -> Option<AppliedConf
     }
 }
 
-pub fn note_applied_config(root: &HostRoot, applied: Option<&AppliedConfig>) {
+pub fn note_applied_config(root: &HostRoot, applied: Option<&AppliedConfigRecord>) {
     if !read_with_copy(root, paths::APPLIED_CONFIG)
-        .is_ok_and(|stored: Option<AppliedConfig>| stored.as_ref() == applied)
+        .is_ok_and(|stored: Option<AppliedConfigRecord>| stored.as_ref() == applied)
     {
         write_with_copy(root, paths::APPLIED_CONFIG, applied);
     }
@@ -133,14 +134,16 @@ fn time_since_busy(host: &Host) -> BTreeMap<DeviceRef, Duration> {
         .collect()
 }
 
-pub fn busy_within(host: &Host, period: Duration) -> BTreeSet<GpuPart> {
+pub fn busy_within(host: &Host, period: Duration) -> BTreeSet<GpuDeviceOrInstance> {
     let recent = time_since_busy(host)
         .into_iter()
         .filter(|(_, age)| *age < period);
-    recent.map(|(device, _)| GpuPart::Device(device)).collect()
+    recent
+        .map(|(device, _)| GpuDeviceOrInstance::Device(device))
+        .collect()
 }
 
-pub fn note_busy(host: &Host, usage: &HostUsers, reports: &[GpuReport]) {
+pub fn note_busy(host: &Host, usage: &HostDeviceUsers, reports: &[GpuReconcileReport]) {
     let claims = usage
         .claims
         .all()

@@ -11,30 +11,30 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Config, HostSettings};
 use vgpuctl_core::model::{
-    Claim, HostClaims, Problem, ProblemCode, ProblemKind, UnknownClaims, comma_separated,
+    Claim, HostClaims, Problem, ProblemCode, ProblemKind, UnknownClaimsReason, comma_separated,
 };
 use vgpuctl_core::paths;
-use vgpuctl_host::claims::{self, ClaimSourceFiles, DirectoryIdentity};
+use vgpuctl_host::claims::{self, ClaimFileReader, DirectoryIdentity};
 use vgpuctl_host::{Host, files};
 
-use super::store::{self, RecordStore};
+use super::store::{self, GpuRecordStore};
 use super::{ProgressCallback, take_writer_lock};
 
 /// The content of `claims.json`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct KnownSources {
+struct RememberedClaimSources {
     /// The keys are the sources' directories.
-    sources: BTreeMap<String, KnownSource>,
+    sources: BTreeMap<String, RememberedClaimSource>,
 }
 
 /// A source as it was when it was last read whole.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct KnownSource {
+struct RememberedClaimSource {
     identity: DirectoryIdentity,
     claims: Vec<Claim>,
 }
 
-impl KnownSources {
+impl RememberedClaimSources {
     fn load(host: &Host) -> Result<Self, Problem> {
         Ok(store::load_private(&host.root, paths::CLAIMS)?.unwrap_or_default())
     }
@@ -44,7 +44,7 @@ impl KnownSources {
     }
 }
 
-impl KnownSource {
+impl RememberedClaimSource {
     /// Returns whether `current`, at `path`, is this source as it is now, and not a directory that
     /// a mount has yet to cover. A copy on another disk is the same source if no claim has been
     /// lost on the way.
@@ -83,26 +83,26 @@ pub struct ClaimSourceReport {
 }
 
 /// The result of reading every source once.
-struct AllClaimsReading {
+struct HostClaimsScan {
     began: Instant,
-    files: ClaimSourceFiles,
+    files: ClaimFileReader,
     claims: Arc<HostClaims>,
     sources: Vec<ClaimSourceReport>,
     /// `claims.json` should now hold these sources.
-    known: KnownSources,
+    known: RememberedClaimSources,
 }
 
 /// The claims of one run. All of the run's GPUs share one reading, which is repeated only if a file has changed.
 pub struct ClaimReader<'a> {
     host: &'a Host,
     settings: &'a HostSettings,
-    stored: Result<KnownSources, Problem>,
-    latest: Mutex<AllClaimsReading>,
+    stored: Result<RememberedClaimSources, Problem>,
+    latest: Mutex<HostClaimsScan>,
 }
 
 impl<'a> ClaimReader<'a> {
     pub fn read(host: &'a Host, settings: &'a HostSettings) -> Self {
-        let stored = KnownSources::load(host);
+        let stored = RememberedClaimSources::load(host);
         let latest = Mutex::new(read_sources(host, settings, &stored));
         Self {
             host,
@@ -112,7 +112,7 @@ impl<'a> ClaimReader<'a> {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, AllClaimsReading> {
+    fn lock(&self) -> MutexGuard<'_, HostClaimsScan> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -160,16 +160,16 @@ impl<'a> ClaimReader<'a> {
 fn read_sources(
     host: &Host,
     settings: &HostSettings,
-    stored: &Result<KnownSources, Problem>,
-) -> AllClaimsReading {
+    stored: &Result<RememberedClaimSources, Problem>,
+) -> HostClaimsScan {
     let began = Instant::now();
-    let mut files = ClaimSourceFiles::new(host);
+    let mut files = ClaimFileReader::new(host);
     let mut earlier = stored.clone().unwrap_or_default().sources;
-    let mut known = KnownSources::default();
+    let mut known = RememberedClaimSources::default();
     let mut sources = Vec::new();
     let mut unknown = Vec::new();
     if let Err(problem) = stored {
-        unknown.push(UnknownClaims::Unreadable(problem.message.clone()));
+        unknown.push(UnknownClaimsReason::Unreadable(problem.message.clone()));
     }
     let mut unreadable_snapshots = Vec::new();
     for source in claims::sources(settings) {
@@ -182,7 +182,7 @@ fn read_sources(
             .filter(|claim| claim.is_needed_to_start())
             .cloned()
             .collect();
-        let current = identity.map(|identity| KnownSource {
+        let current = identity.map(|identity| RememberedClaimSource {
             identity,
             claims: binding,
         });
@@ -211,10 +211,10 @@ fn read_sources(
             reading
                 .unreadable
                 .into_iter()
-                .map(UnknownClaims::Unreadable),
+                .map(UnknownClaimsReason::Unreadable),
         );
         if state == ClaimSourceState::Missing {
-            unknown.push(UnknownClaims::Missing {
+            unknown.push(UnknownClaimsReason::Missing {
                 directory: directory.clone(),
                 remedy,
             });
@@ -256,7 +256,7 @@ fn read_sources(
     );
     claims.unknown = unknown;
     claims.unreadable_snapshots = unreadable_snapshots;
-    AllClaimsReading {
+    HostClaimsScan {
         began,
         files,
         claims: Arc::new(claims),
@@ -267,8 +267,8 @@ fn read_sources(
 
 /// Lists the sources that exist or are on record, and gives the claims of them all.
 pub fn claim_sources(host: &Host, config: &Config) -> (Vec<ClaimSourceReport>, Arc<HostClaims>) {
-    let settings = RecordStore::new(&host.root).host_settings(config, false, &mut Vec::new());
-    let reading = read_sources(host, &settings, &KnownSources::load(host));
+    let settings = GpuRecordStore::new(&host.root).host_settings(config, false, &mut Vec::new());
+    let reading = read_sources(host, &settings, &RememberedClaimSources::load(host));
     (reading.sources, reading.claims)
 }
 
@@ -279,7 +279,7 @@ pub fn forget_claim_source(
     progress: ProgressCallback<'_>,
 ) -> Result<Vec<Claim>, Problem> {
     let _lock = take_writer_lock(host, progress)?;
-    let mut known = KnownSources::load(host)?;
+    let mut known = RememberedClaimSources::load(host)?;
     let name = known
         .sources
         .keys()
@@ -308,8 +308,8 @@ pub fn forget_claim_source(
 pub fn claim_warnings(claims: &HostClaims) -> Vec<Problem> {
     let unknown = claims.unknown.iter().map(|unknown| {
         let code = match unknown {
-            UnknownClaims::Unreadable(_) => ProblemCode::DomainsUnreadable,
-            UnknownClaims::Missing { .. } => ProblemCode::ClaimSourceMissing,
+            UnknownClaimsReason::Unreadable(_) => ProblemCode::DomainsUnreadable,
+            UnknownClaimsReason::Missing { .. } => ProblemCode::ClaimSourceMissing,
         };
         Problem::warning(
             code,

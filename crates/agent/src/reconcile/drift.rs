@@ -8,18 +8,21 @@ use std::time::Duration;
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    DeviceUseState, Gpu, GpuPart, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, Step,
+    DeviceUseState, GpuDeviceOrInstance, GpuState, ObservedGpu, PciAddress, Problem, ProblemCode,
+    ProblemKind, Step,
 };
 use vgpuctl_host::Host;
 
-use super::boot_state::{self, AppliedConfig};
-use super::{GpuReport, ProgressCallback, RunMode, RunReport, RunRequest, run};
+use super::boot_state::{self, AppliedConfigRecord};
+use super::{
+    GpuReconcileReport, ProgressCallback, ReconcileMode, ReconcileReport, ReconcileRequest, run,
+};
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(15 * 60);
 
 /// The parts of each GPU that a pool has taken back.
-pub type ReleasedParts = BTreeMap<PciAddress, BTreeSet<GpuPart>>;
+pub type ReleasedPartsByGpu = BTreeMap<PciAddress, BTreeSet<GpuDeviceOrInstance>>;
 
 /// The limits on a run that nobody asked for.
 #[derive(Clone, Debug, Default)]
@@ -39,21 +42,21 @@ impl RepairPolicy {
 #[derive(Clone, Debug, Default)]
 pub(super) struct GpuRepairPolicy {
     /// These parts have been idle for `[daemon] settle`. Nothing else that is live may be removed.
-    pub settled: BTreeSet<GpuPart>,
+    pub settled: BTreeSet<GpuDeviceOrInstance>,
     /// These parts were seen within `[daemon] settle`, and so are still kept if they have vanished.
-    pub recent: BTreeSet<GpuPart>,
+    pub recent: BTreeSet<GpuDeviceOrInstance>,
     /// A pool has taken these back, so they need not settle.
-    pub released: BTreeSet<GpuPart>,
+    pub released: BTreeSet<GpuDeviceOrInstance>,
     /// The wanted layout waits for an `apply`.
     pub awaits_apply: bool,
     /// The GPU had a record. If it has none now, `unmanage` took that away.
     pub was_managed: bool,
     /// The GPU is not to be tried again yet, because of this failure.
-    pub backoff: Option<FailedAttempt>,
+    pub backoff: Option<GpuRetryBackoff>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct FailedAttempt {
+pub(super) struct GpuRetryBackoff {
     /// A GPU whose fingerprint has changed is tried again at once.
     pub fingerprint: GpuFingerprint,
     /// The causes are also kept in memory, since a full `/run` cannot store them.
@@ -76,7 +79,7 @@ pub(super) struct GpuFingerprint {
 }
 
 impl GpuFingerprint {
-    pub fn of(gpu: &Gpu) -> Self {
+    pub fn of(gpu: &ObservedGpu) -> Self {
         Self {
             driver: gpu.driver.clone(),
             is_driver_loaded: gpu.is_driver_loaded,
@@ -97,7 +100,7 @@ impl GpuFingerprint {
 #[derive(Default)]
 struct GpuDriftState {
     /// The map has the time at which each part was first seen idle, or `None` while it is busy.
-    idle_since: BTreeMap<GpuPart, Option<Duration>>,
+    idle_since: BTreeMap<GpuDeviceOrInstance, Option<Duration>>,
     /// A change of the GPU was blocked, or was undone after it had removed something.
     unfinished: bool,
     was_managed: bool,
@@ -105,7 +108,7 @@ struct GpuDriftState {
     settling: bool,
 
     failures: u32,
-    retry: Option<FailedAttempt>,
+    retry: Option<GpuRetryBackoff>,
 }
 
 pub struct DriftController {
@@ -149,9 +152,9 @@ impl DriftController {
     pub fn apply(
         &mut self,
         config: Config,
-        request: &RunRequest,
+        request: &ReconcileRequest,
         progress: ProgressCallback<'_>,
-    ) -> RunReport {
+    ) -> ReconcileReport {
         boot_state::note_applied_config(&self.host.root, None);
         let report = run(&self.host, &config, request, progress);
         if !report.observed.paused {
@@ -174,9 +177,9 @@ impl DriftController {
     /// killed and the daemon starts again.
     pub fn apply_for_job(
         &mut self,
-        request: &RunRequest,
+        request: &ReconcileRequest,
         progress: ProgressCallback<'_>,
-    ) -> RunReport {
+    ) -> ReconcileReport {
         let report = run(&self.host, &self.config, request, progress);
         if !report.observed.paused
             && let Some(requested_gpus) = &mut self.requested_gpus
@@ -189,10 +192,10 @@ impl DriftController {
 
     /// Makes a run that nobody asked for. If `afresh` is set, the run waits for the driver and
     /// ignores past failures.
-    pub fn repair(&mut self, afresh: bool, progress: ProgressCallback<'_>) -> RunReport {
-        let request = RunRequest {
-            mode: RunMode::Apply,
-            ..RunRequest::default()
+    pub fn repair(&mut self, afresh: bool, progress: ProgressCallback<'_>) -> ReconcileReport {
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
+            ..ReconcileRequest::default()
         };
         if self.needs_first_apply {
             return self.apply(self.config.clone(), &request, progress);
@@ -200,7 +203,7 @@ impl DriftController {
         let report = run(
             &self.host,
             &self.config,
-            &RunRequest {
+            &ReconcileRequest {
                 repair_policy: Some(self.repair_policy(afresh)),
                 ..request
             },
@@ -214,9 +217,9 @@ impl DriftController {
     /// is a repair in all else.
     pub fn apply_for_pools(
         &mut self,
-        released: ReleasedParts,
+        released: ReleasedPartsByGpu,
         progress: ProgressCallback<'_>,
-    ) -> RunReport {
+    ) -> ReconcileReport {
         let mut policy = self.repair_policy(false);
         let gpus = released.keys().copied().collect();
         for (gpu, parts) in released {
@@ -225,8 +228,8 @@ impl DriftController {
             gpu_policy.awaits_apply = false;
             gpu_policy.backoff = None;
         }
-        let request = RunRequest {
-            mode: RunMode::Apply,
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Apply,
             gpus,
             ignore_stopped: false,
             repair_policy: Some(policy),
@@ -241,7 +244,7 @@ impl DriftController {
         let settings = &self.config.settings;
         let mut gpus = BTreeMap::new();
         for (gpu, drift) in &self.gpus {
-            let has_settled = |part: &GpuPart| {
+            let has_settled = |part: &GpuDeviceOrInstance| {
                 drift.idle_since[part].is_some_and(|since| since + settings.settle() <= now)
             };
             let (settled, recent) = drift.idle_since.keys().copied().partition(has_settled);
@@ -286,7 +289,7 @@ impl DriftController {
             .min()
     }
 
-    fn record_run(&mut self, report: &RunReport, was_asked: bool) {
+    fn record_run(&mut self, report: &ReconcileReport, was_asked: bool) {
         let now = self.host.kernel.now();
         let settle = self.config.settings.settle();
         if report.observed.paused {
@@ -312,7 +315,7 @@ impl DriftController {
                     .map(|(gpu, _)| *gpu)
                     .collect()
             };
-            let applied = AppliedConfig {
+            let applied = AppliedConfigRecord {
                 config: self.config.digest,
                 unfinished: gpus_where(|drift| drift.unfinished),
                 managed: gpus_where(|drift| drift.was_managed),
@@ -325,8 +328,8 @@ impl DriftController {
 impl GpuDriftState {
     fn note_idle(
         &mut self,
-        gpu_report: &GpuReport,
-        report: &RunReport,
+        gpu_report: &GpuReconcileReport,
+        report: &ReconcileReport,
         now: Duration,
         settle: Duration,
     ) {
@@ -344,7 +347,7 @@ impl GpuDriftState {
                 .iter()
                 .map(|live| !live.processes.is_empty()),
         );
-        let seen: BTreeMap<GpuPart, bool> = gpu.parts().zip(busy).collect();
+        let seen: BTreeMap<GpuDeviceOrInstance, bool> = gpu.parts().zip(busy).collect();
         self.idle_since.retain(|part, since| {
             seen.contains_key(part) || *since.get_or_insert(now) + settle > now
         });
@@ -354,7 +357,7 @@ impl GpuDriftState {
         }
     }
 
-    fn note_outcome(&mut self, gpu_report: &GpuReport, was_asked: bool, now: Duration) {
+    fn note_outcome(&mut self, gpu_report: &GpuReconcileReport, was_asked: bool, now: Duration) {
         let has_problem = |code| gpu_report.problem(code).is_some();
         let is_blocked = if was_asked {
             gpu_report
@@ -400,7 +403,7 @@ impl GpuDriftState {
             .saturating_mul(1 << self.failures.min(16))
             .min(MAX_RETRY_DELAY);
         self.failures += u32::from(has_failed);
-        self.retry = fingerprint.map(|fingerprint| FailedAttempt {
+        self.retry = fingerprint.map(|fingerprint| GpuRetryBackoff {
             fingerprint,
             causes,
             retry_at: now + delay,

@@ -6,15 +6,15 @@
 use std::io::ErrorKind;
 
 use vgpuctl_core::model::{
-    DeviceRef, Gpu, GpuPart, GpuRecord, Layout, Problem, ProblemCode, ProblemKind, ProgressEvent,
-    ShareContainer, Step, StepEffect, VfioNodes, VgpuIdentity,
+    DeviceRef, GpuDeviceOrInstance, GpuRecord, Layout, ObservedGpu, Problem, ProblemCode,
+    ProblemKind, ProgressEvent, ShareContainer, Step, StepEffect, VfioNodes, VgpuIdentity,
 };
 use vgpuctl_core::paths;
 use vgpuctl_core::plan::{GpuPlan, PlanGoal};
 use vgpuctl_host::{containers, definitions, files};
 
-use super::RunMode;
-use super::gpu_run::GpuRun;
+use super::ReconcileMode;
+use super::gpu_run::GpuReconcileContext;
 use super::interface::has_ready_vf;
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -30,7 +30,7 @@ pub struct ExecutionOutcome {
     pub problems: Vec<Problem>,
 }
 
-pub fn execute(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
+pub fn execute(gpu_run: &mut GpuReconcileContext<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
     // These goals have no layout to roll back to, so the executor creates as much as it can.
     let restoring = matches!(goal, PlanGoal::LastApplied | PlanGoal::Salvage(_));
     let mut executor = PlanExecutor {
@@ -79,7 +79,7 @@ fn unguarded_device_file<'a>(
 /// Returns whether the plan could take something from a guest that was defined since the claims
 /// were read. A plan that only puts the last applied layout back, as at boot, cannot. Nor can one
 /// that goes on partitioning a GPU that had no layout, once the first step has taken that GPU.
-fn may_affect_a_new_guest(plan: &GpuPlan, gpu: &Gpu) -> bool {
+fn may_affect_a_new_guest(plan: &GpuPlan, gpu: &ObservedGpu) -> bool {
     let disturbs = !plan.guarded_groups.is_empty()
         || plan
             .steps
@@ -103,7 +103,7 @@ fn is_same_except_for_slots(one: &Layout, other: &Layout) -> bool {
 }
 
 struct PlanExecutor<'a, 'b> {
-    gpu_run: &'a mut GpuRun<'b>,
+    gpu_run: &'a mut GpuReconcileContext<'b>,
     outcome: ExecutionOutcome,
     /// The executor goes on after a failed step, as one device that cannot be made must not cost
     /// the other guests theirs.
@@ -161,7 +161,7 @@ impl PlanExecutor<'_, '_> {
     }
 
     fn is_asked_to_reset(&self) -> bool {
-        self.gpu_run.run.request.mode == RunMode::Reset
+        self.gpu_run.run.request.mode == ReconcileMode::Reset
     }
 
     /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
@@ -368,11 +368,11 @@ impl PlanExecutor<'_, '_> {
             step: step.clone(),
         });
         self.gpu_run.created_parts.extend(match step {
-            Step::CreateVgpu(vgpu) => Some(GpuPart::Device(vgpu.device_ref())),
-            Step::CreateMigInstance(instance) => Some(GpuPart::Instance(instance.span)),
-            Step::BindDriver { .. } => {
-                Some(GpuPart::Device(DeviceRef::Pci(self.gpu_run.gpu.address)))
-            }
+            Step::CreateVgpu(vgpu) => Some(GpuDeviceOrInstance::Device(vgpu.device_ref())),
+            Step::CreateMigInstance(instance) => Some(GpuDeviceOrInstance::Instance(instance.span)),
+            Step::BindDriver { .. } => Some(GpuDeviceOrInstance::Device(DeviceRef::Pci(
+                self.gpu_run.gpu.address,
+            ))),
             _ => None,
         });
         self.gpu_run
@@ -440,7 +440,7 @@ impl PlanExecutor<'_, '_> {
     }
 
     fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {
-        let GpuRun {
+        let GpuReconcileContext {
             gpu,
             record: old,
             run,
@@ -491,7 +491,7 @@ impl PlanExecutor<'_, '_> {
     /// Defines the live mdevs that lack an mdevctl definition. A run that failed has not come to
     /// the definitions, and may have deleted some on its way.
     fn define_remaining_mdevs(&mut self) {
-        let GpuRun {
+        let GpuReconcileContext {
             gpu, record, run, ..
         } = &*self.gpu_run;
         let mut defined = definitions::read_for_gpu(&run.host.root, gpu);

@@ -3,18 +3,21 @@
 use std::collections::BTreeSet;
 
 use vgpuctl_core::model::{
-    DeviceId, FaultRecovery, Gpu, GpuRecord, GpuState, LayoutSpec, Problem, ProblemCode,
-    ProblemKind, ProgressEvent, Step,
+    GpuRecord, GpuState, LayoutSpec, ObservedGpu, PciDeviceId, Problem, ProblemCode, ProblemKind,
+    ProgressEvent, RequiredGpuRecovery, Step,
 };
-use vgpuctl_core::plan::{self, DefinitionChoice, PlanGoal};
+use vgpuctl_core::plan::{self, PlanGoal, WinningDefinition};
 
 use super::drift::GpuFingerprint;
 use super::execute::{ExecutionOutcome, execute};
-use super::gpu_run::GpuRun;
+use super::gpu_run::GpuReconcileContext;
 use super::health::HealthTracker;
-use super::{GpuReport, HostRun, RunMode, boot_state, interface, job_definitions, recovery};
+use super::{
+    GpuReconcileReport, HostReconcileContext, ReconcileMode, boot_state, interface,
+    job_definitions, recovery,
+};
 
-pub fn card_changed(record: &GpuRecord, current_id: DeviceId) -> Problem {
+pub fn card_changed(record: &GpuRecord, current_id: PciDeviceId) -> Problem {
     let address = record.pci_address;
     let was = record.model.as_ref().map_or_else(
         || record.device_id.to_string(),
@@ -29,7 +32,10 @@ pub fn card_changed(record: &GpuRecord, current_id: DeviceId) -> Problem {
 }
 
 /// Observes one GPU, chooses its goal, pursues that goal and reports on the GPU.
-pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
+pub fn reconcile_gpu(
+    run: &HostReconcileContext<'_>,
+    sysfs_gpu: &ObservedGpu,
+) -> GpuReconcileReport {
     let address = sysfs_gpu.address;
     let mode = run.request.mode;
     let stored = run.records.get(&address);
@@ -41,7 +47,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         }
         record => (record.cloned(), None),
     };
-    let mut gpu_run = GpuRun {
+    let mut gpu_run = GpuReconcileContext {
         run,
         connection: run.session.connect(sysfs_gpu),
         gpu: plan::fill_in(sysfs_gpu.clone(), record.as_ref()),
@@ -59,7 +65,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         created_parts: BTreeSet::new(),
     };
     let mut observed = gpu_run.observe_when_ready();
-    if mode == RunMode::ConfirmReset && observed.is_ok() {
+    if mode == ReconcileMode::ConfirmReset && observed.is_ok() {
         observed = recovery::confirm_reset(&mut gpu_run);
     }
     if observed.is_err() {
@@ -79,14 +85,14 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
             .repair_policy
             .is_some_and(|repair_policy| repair_policy.was_managed);
     let choice = if was_unmanaged {
-        DefinitionChoice::default()
+        WinningDefinition::default()
     } else {
         gpu_run.choose_definition()
     };
 
     if gpu_run.record_is_corrupt
         && observed.is_ok()
-        && mode == RunMode::Apply
+        && mode == ReconcileMode::Apply
         && choice.spec.is_some_and(LayoutSpec::is_pooled)
         && let Ok(warning) = gpu_run.recreate_pool_record()
     {
@@ -104,7 +110,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         || has_bad_definition
         || config_is_bad && choice.winner.is_some();
 
-    let mut report = GpuReport::new(address, GpuState::Unmanaged);
+    let mut report = GpuReconcileReport::new(address, GpuState::Unmanaged);
     report.definition = choice.winner.map(ToString::to_string);
     if choice.spec.is_some_and(LayoutSpec::is_pooled) {
         report.pool = choice.pool.map(|pool| pool.name.clone());
@@ -113,7 +119,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     report
         .problems
         .extend(swapped.into_iter().chain(record_problem));
-    if matches!(mode, RunMode::Observe | RunMode::Apply) {
+    if matches!(mode, ReconcileMode::Observe | ReconcileMode::Apply) {
         report.problems.extend(choice.problems.iter().cloned());
     }
     let might_be_managed = gpu_run.gpu.requires_a_driver() && gpu_run.match_awaits_driver();
@@ -149,13 +155,13 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
             } else {
                 pursue_goal(&mut gpu_run, goal, &mut report);
             }
-            if mode == RunMode::Observe && !reset.is_empty() {
+            if mode == ReconcileMode::Observe && !reset.is_empty() {
                 report.steps = reset;
             } else {
                 report.steps.splice(..0, reset);
             }
         }
-        (Ok(()), None) if mode == RunMode::Reset && stored.is_none() => {
+        (Ok(()), None) if mode == ReconcileMode::Reset && stored.is_none() => {
             report.problems.push(Problem::invalid(
                 ProblemCode::NotManaged,
                 format!("{address} has no layout to rebuild"),
@@ -191,11 +197,11 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         Some(ProblemKind::Invalid) => GpuState::Invalid,
         Some(ProblemKind::Blocked) => GpuState::Blocked,
         _ if choice.spec.is_none() && !has_bad_definition => GpuState::Orphaned,
-        _ if mode == RunMode::Observe && !report.steps.is_empty() => GpuState::Pending,
+        _ if mode == ReconcileMode::Observe && !report.steps.is_empty() => GpuState::Pending,
         _ if !report.blocked_steps.is_empty() => GpuState::Pending,
         _ => GpuState::Converged,
     };
-    if report.state == GpuState::Orphaned && mode != RunMode::Empty {
+    if report.state == GpuState::Orphaned && mode != ReconcileMode::Empty {
         let message = format!(
             "the config asks nothing of {address} any longer, so it stays at its last applied layout"
         );
@@ -210,7 +216,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         .job_definitions
         .get(&address)
         .is_some_and(|definition| choice.winner != Some(&definition.location));
-    if is_superseded && mode == RunMode::Apply && report.state == GpuState::Converged {
+    if is_superseded && mode == ReconcileMode::Apply && report.state == GpuState::Converged {
         report
             .problems
             .extend(job_definitions::write(&run.host.root, address, None).err());
@@ -234,7 +240,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         .map(|record| record.applied)
         .or(report.observed.layout);
     report.observed.gpu = Some(gpu_run.gpu);
-    if mode != RunMode::Observe && !report.steps.is_empty() {
+    if mode != ReconcileMode::Observe && !report.steps.is_empty() {
         (run.progress)(ProgressEvent::Finished {
             gpu: address,
             state: report.state,
@@ -244,26 +250,39 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
 }
 
 /// Returns the goal for the run's mode and the GPU's spec, or `None` if the GPU is left alone.
-fn choose_goal<'a>(gpu_run: &GpuRun<'_>, spec: Option<&'a LayoutSpec>) -> Option<PlanGoal<'a>> {
+fn choose_goal<'a>(
+    gpu_run: &GpuReconcileContext<'_>,
+    spec: Option<&'a LayoutSpec>,
+) -> Option<PlanGoal<'a>> {
     match (gpu_run.run.request.mode, spec) {
-        (RunMode::Observe | RunMode::Apply, _) if gpu_run.record_is_corrupt => {
+        (ReconcileMode::Observe | ReconcileMode::Apply, _) if gpu_run.record_is_corrupt => {
             spec.map(PlanGoal::Salvage)
         }
-        (RunMode::Observe | RunMode::Apply, Some(spec)) => Some(PlanGoal::Spec(spec)),
+        (ReconcileMode::Observe | ReconcileMode::Apply, Some(spec)) => Some(PlanGoal::Spec(spec)),
         // A bad definition may have been meant to leave the GPU out, so no new GPU is taken on.
-        (RunMode::Observe | RunMode::Apply | RunMode::Restore | RunMode::ConfirmReset, _) => {
-            gpu_run.record.is_some().then_some(PlanGoal::LastApplied)
-        }
-        (RunMode::Reset, _) if recovery::can_be_reset(gpu_run) => Some(PlanGoal::Recover),
+        (
+            ReconcileMode::Observe
+            | ReconcileMode::Apply
+            | ReconcileMode::Restore
+            | ReconcileMode::ConfirmReset,
+            _,
+        ) => gpu_run.record.is_some().then_some(PlanGoal::LastApplied),
+        (ReconcileMode::Reset, _) if recovery::can_be_reset(gpu_run) => Some(PlanGoal::Recover),
         // A teardown can hang on a GPU that only a reboot cures.
-        (RunMode::Reset, _) if gpu_run.health.cure() == Some(FaultRecovery::Reboot) => None,
-        (RunMode::Reset, _) => gpu_run.record.is_some().then_some(PlanGoal::Reset),
-        (RunMode::Empty, _) => Some(PlanGoal::Empty),
+        (ReconcileMode::Reset, _) if gpu_run.health.cure() == Some(RequiredGpuRecovery::Reboot) => {
+            None
+        }
+        (ReconcileMode::Reset, _) => gpu_run.record.is_some().then_some(PlanGoal::Reset),
+        (ReconcileMode::Empty, _) => Some(PlanGoal::Empty),
     }
 }
 
 /// Keeps a failed GPU at its last applied layout, and says so if the config asks for another.
-fn hold_failed_gpu(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuReport) {
+fn hold_failed_gpu(
+    gpu_run: &mut GpuReconcileContext<'_>,
+    goal: PlanGoal<'_>,
+    report: &mut GpuReconcileReport,
+) {
     if gpu_run.record.is_some() {
         pursue_goal(gpu_run, PlanGoal::LastApplied, report);
     }
@@ -288,10 +307,14 @@ fn hold_failed_gpu(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut Gp
 }
 
 /// Plans or executes the GPU's way to `goal`, as far as the run's mode and repair policy allow.
-fn pursue_goal(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuReport) {
+fn pursue_goal(
+    gpu_run: &mut GpuReconcileContext<'_>,
+    goal: PlanGoal<'_>,
+    report: &mut GpuReconcileReport,
+) {
     let root = &gpu_run.run.host.root;
     let address = gpu_run.gpu.address;
-    if gpu_run.run.request.mode == RunMode::Observe {
+    if gpu_run.run.request.mode == ReconcileMode::Observe {
         let plan = gpu_run.plan(goal);
         if !plan.steps.is_empty() {
             report.observed.last_failure = boot_state::last_failure(root, address);

@@ -3,36 +3,36 @@
 use std::collections::BTreeSet;
 
 use vgpuctl_core::model::{
-    Gpu, GpuPart, GpuRecord, GpuSelector, HostUsers, MdevctlDefinition, NvmlUnavailable, Problem,
-    ProgressEvent, VgpuSpec,
+    GpuDeviceOrInstance, GpuRecord, GpuSelector, GpuVgpusSpec, HostDeviceUsers, MdevctlDefinition,
+    NvmlUnavailableReason, ObservedGpu, Problem, ProgressEvent,
 };
-use vgpuctl_core::plan::{self, DefinitionChoice, GpuPlan, PlanGoal, PlannerInput};
+use vgpuctl_core::plan::{self, GpuPlan, PlanGoal, PlannerInput, WinningDefinition};
 use vgpuctl_host::{GpuConnection, backend_of, stored_file};
 
 use super::drift::GpuRepairPolicy;
 use super::health::HealthTracker;
-use super::{HostRun, RunMode, interface};
+use super::{HostReconcileContext, ReconcileMode, interface};
 
 /// A GPU, and everything that its plan is made from.
-pub struct GpuRun<'a> {
-    pub run: &'a HostRun<'a>,
+pub struct GpuReconcileContext<'a> {
+    pub run: &'a HostReconcileContext<'a>,
     pub connection: GpuConnection<'a>,
-    pub gpu: Gpu,
+    pub gpu: ObservedGpu,
     pub record: Option<GpuRecord>,
     /// The record on disk cannot be read, and must not be written over.
     pub record_is_corrupt: bool,
     pub defined: Vec<MdevctlDefinition>,
-    pub usage: HostUsers,
+    pub usage: HostDeviceUsers,
     pub health: HealthTracker<'a>,
     /// The policy is `None` if someone asked for this run.
     pub repair_policy: Option<&'a GpuRepairPolicy>,
     /// This run has made these parts, so no guest can have had them before.
-    pub created_parts: BTreeSet<GpuPart>,
+    pub created_parts: BTreeSet<GpuDeviceOrInstance>,
     /// The last applied layout is a pool's.
     pub pooled: bool,
 }
 
-impl<'a> GpuRun<'a> {
+impl<'a> GpuReconcileContext<'a> {
     pub fn planner_input(&self) -> PlannerInput<'_> {
         let gpu = &self.gpu;
         let ignore_stopped =
@@ -71,9 +71,9 @@ impl<'a> GpuRun<'a> {
         Ok(())
     }
 
-    pub fn choose_definition(&self) -> DefinitionChoice<'a> {
+    pub fn choose_definition(&self) -> WinningDefinition<'a> {
         let run = self.run;
-        let stored = plan::StoredDefinitions {
+        let stored = plan::JobAndPoolDefinitions {
             of_job: run.job_definitions.get(&self.gpu.address),
             of_pool: run.pool_definitions.get(&self.gpu.address),
         };
@@ -125,12 +125,12 @@ impl<'a> GpuRun<'a> {
     fn awaits_driver(&self) -> bool {
         let gpu = &self.gpu;
         let needs_driver = match (self.choose_definition().spec, &self.record) {
-            (Some(spec), _) => spec.vgpus.value != VgpuSpec::Passthrough,
+            (Some(spec), _) => spec.vgpus.value != GpuVgpusSpec::Passthrough,
             (None, Some(record)) => !record.applied.passthrough,
             (None, None) => self.match_awaits_driver(),
         };
         let is_loading = !gpu.is_driver_loaded
-            || matches!(&gpu.nvml_unavailable, Some(NvmlUnavailable::Starting));
+            || matches!(&gpu.nvml_unavailable, Some(NvmlUnavailableReason::Starting));
         gpu.requires_a_driver()
             && needs_driver
             && (gpu.lacks_types() || is_loading && backend_of(gpu.id).is_installed(self.run.host))
@@ -144,7 +144,7 @@ impl<'a> GpuRun<'a> {
             .repair_policy
             .as_ref()
             .is_none_or(|unasked| unasked.waits_for_driver);
-        if run.request.mode == RunMode::Observe || !may_wait || !self.awaits_driver() {
+        if run.request.mode == ReconcileMode::Observe || !may_wait || !self.awaits_driver() {
             return Ok(());
         }
         (run.progress)(ProgressEvent::Waiting {

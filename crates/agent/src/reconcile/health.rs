@@ -9,14 +9,16 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{FaultCode, FaultRecovery, Gpu, HostProcess, PciAddress, Problem};
+use vgpuctl_core::model::{
+    GpuFaultCode, HostProcess, ObservedGpu, PciAddress, Problem, RequiredGpuRecovery,
+};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
 
 use super::store::write_json;
-use super::{RunReport, cordoned};
+use super::{ReconcileReport, cordoned};
 
 /// An Xid that is older than this may have been followed by a reset by hand.
 const FRESH_XID_AGE: Duration = Duration::from_secs(30);
@@ -24,9 +26,9 @@ const FRESH_XID_AGE: Duration = Duration::from_secs(30);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RecordedFault {
     pub time: SystemTime,
-    pub code: FaultCode,
+    pub code: GpuFaultCode,
     pub message: String,
-    pub cure: FaultRecovery,
+    pub cure: RequiredGpuRecovery,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -88,8 +90,8 @@ impl<'a> HealthTracker<'a> {
                 file(host, gpu).path().display()
             );
             tracker.add(
-                FaultCode::StateCorrupt,
-                FaultRecovery::Reset,
+                GpuFaultCode::StateCorrupt,
+                RequiredGpuRecovery::Reset,
                 message,
                 host.kernel.date(),
             );
@@ -115,18 +117,24 @@ impl<'a> HealthTracker<'a> {
                 .checked_sub(age)
                 .unwrap_or(SystemTime::UNIX_EPOCH);
             if let Some((cure, meaning)) = xid.as_fault() {
-                self.has_just_failed |= cure == FaultRecovery::Reset && age < FRESH_XID_AGE;
+                self.has_just_failed |= cure == RequiredGpuRecovery::Reset && age < FRESH_XID_AGE;
                 self.record.has_had_nvlink |= xid.is_of_nvlink();
                 let message = format!("the driver has reported Xid {}: {meaning}", xid.code);
-                self.add(FaultCode::Xid(xid.code), cure, message, time);
+                self.add(GpuFaultCode::Xid(xid.code), cure, message, time);
             } else if let Some(action) = xid.recovery_action() {
                 self.set_recovery_action(action, time);
             }
         }
     }
 
-    fn add(&mut self, code: FaultCode, cure: FaultRecovery, message: String, time: SystemTime) {
-        self.record.is_reset &= cure == FaultRecovery::Inspection;
+    fn add(
+        &mut self,
+        code: GpuFaultCode,
+        cure: RequiredGpuRecovery,
+        message: String,
+        time: SystemTime,
+    ) {
+        self.record.is_reset &= cure == RequiredGpuRecovery::Inspection;
         let fault = RecordedFault {
             time,
             code,
@@ -145,39 +153,39 @@ impl<'a> HealthTracker<'a> {
         }
     }
 
-    fn remove(&mut self, code: FaultCode) {
+    fn remove(&mut self, code: GpuFaultCode) {
         self.record.faults.retain(|known| known.code != code);
     }
 
     fn set_recovery_action(&mut self, action: u32, time: SystemTime) {
         match xid::recovery_fault(action) {
             Some((cure, action_name)) => self.add(
-                FaultCode::RecoveryAction,
+                GpuFaultCode::RecoveryAction,
                 cure,
                 format!("the driver asks for {action_name}"),
                 time,
             ),
             // After a reset the fault stays with the others, until the layout is back.
             None if self.record.is_reset => {}
-            None => self.remove(FaultCode::RecoveryAction),
+            None => self.remove(GpuFaultCode::RecoveryAction),
         }
     }
 
     /// Updates the faults of a GPU that has just answered a query.
-    pub fn observe(&mut self, gpu: &Gpu) {
+    pub fn observe(&mut self, gpu: &ObservedGpu) {
         let now = self.host.kernel.date();
-        self.remove(FaultCode::GpuHung);
-        self.remove(FaultCode::GpuMissing);
+        self.remove(GpuFaultCode::GpuHung);
+        self.remove(GpuFaultCode::GpuMissing);
         self.record.has_had_nvlink |= gpu.nvlink == Some(true);
         if gpu.is_off_the_bus {
             self.add(
-                FaultCode::OffTheBus,
-                FaultRecovery::Reboot,
+                GpuFaultCode::OffTheBus,
+                RequiredGpuRecovery::Reboot,
                 "it does not answer on the PCI bus".to_owned(),
                 now,
             );
         } else {
-            self.remove(FaultCode::OffTheBus);
+            self.remove(GpuFaultCode::OffTheBus);
         }
         if let Some(action) = gpu.recovery_action {
             self.set_recovery_action(action, now);
@@ -199,11 +207,11 @@ impl<'a> HealthTracker<'a> {
     }
 
     /// Records that the GPU hangs or is gone. The fault lasts until the GPU answers again.
-    pub fn note_lost(&mut self, code: FaultCode, problem: &Problem) {
+    pub fn note_lost(&mut self, code: GpuFaultCode, problem: &Problem) {
         let was_reset = self.record.is_reset;
         self.add(
             code,
-            FaultRecovery::Reboot,
+            RequiredGpuRecovery::Reboot,
             problem.message.clone(),
             self.host.kernel.date(),
         );
@@ -214,13 +222,13 @@ impl<'a> HealthTracker<'a> {
         &self.record.faults
     }
 
-    pub fn cure(&self) -> Option<FaultRecovery> {
+    pub fn cure(&self) -> Option<RequiredGpuRecovery> {
         self.record.faults.iter().map(|fault| fault.cure).max()
     }
 
     /// Returns whether the GPU still needs a reset, and not only its layout.
     pub fn needs_reset(&self) -> bool {
-        self.cure() == Some(FaultRecovery::Reset) && !self.record.is_reset
+        self.cure() == Some(RequiredGpuRecovery::Reset) && !self.record.is_reset
     }
 
     pub fn is_reset(&self) -> bool {
@@ -242,7 +250,9 @@ impl<'a> HealthTracker<'a> {
         self.record_xids(&xid::read(self.host).unwrap_or_default());
         self.has_just_failed = false;
         self.record.users_at_fault.clear();
-        self.record.is_reset = self.cure().is_some_and(|cure| cure <= FaultRecovery::Reset);
+        self.record.is_reset = self
+            .cure()
+            .is_some_and(|cure| cure <= RequiredGpuRecovery::Reset);
         self.record.has_reset_unasked &= !is_asked;
     }
 
@@ -270,7 +280,10 @@ impl<'a> HealthTracker<'a> {
 
 /// Returns the functions that Nova must not be offered: those that are cordoned, and the free ones of failed GPUs. The
 /// report may be of only some GPUs, and the others count as they were last stored.
-pub fn kept_from_nova(host: &Host, report: &RunReport) -> Result<BTreeSet<PciAddress>, Problem> {
+pub fn kept_from_nova(
+    host: &Host,
+    report: &ReconcileReport,
+) -> Result<BTreeSet<PciAddress>, Problem> {
     let mut functions = cordoned(host)?;
     functions.extend(
         report

@@ -1,26 +1,32 @@
 //! Detects that a driver or kernel update has moved a GPU between mdevs and vendor VFIO. The GPU's
 //! vGPUs come back, but guests name them differently.
 
-use vgpuctl_core::model::{DeviceRef, Gpu, GpuRecord, Problem, ProblemCode, Vgpu, VgpuInterface};
+use vgpuctl_core::model::{
+    DeviceRef, GpuRecord, ObservedGpu, Problem, ProblemCode, Vgpu, VgpuInterface,
+};
 
-use super::gpu_run::GpuRun;
-use super::{HostRun, RunMode, boot_state};
+use super::gpu_run::GpuReconcileContext;
+use super::{HostReconcileContext, ReconcileMode, boot_state};
 
 /// Returns whether a VF shows the GPU's interface, which is otherwise a guess.
-pub fn has_ready_vf(gpu: &Gpu) -> bool {
+pub fn has_ready_vf(gpu: &ObservedGpu) -> bool {
     gpu.vfs.iter().any(|vf| vf.ready)
 }
 
 /// Corrects the interface of a GPU without VFs, which is a guess. A guess that VFs have proved
 /// wrong is not made again in this boot, or a layout that suits only the guess would be begun and
 /// undone for ever.
-pub fn correct_guess(run: &HostRun<'_>, before: &Gpu, mut observed: Gpu) -> Gpu {
+pub fn correct_guess(
+    run: &HostReconcileContext<'_>,
+    before: &ObservedGpu,
+    mut observed: ObservedGpu,
+) -> ObservedGpu {
     let root = &run.host.root;
     let known = boot_state::proven_interface(root, observed.address);
     if !has_ready_vf(&observed) {
         observed.interface = known.unwrap_or(observed.interface);
     } else if known.unwrap_or(before.interface) != observed.interface
-        && run.request.mode != RunMode::Observe
+        && run.request.mode != ReconcileMode::Observe
     {
         boot_state::note_proven_interface(root, observed.address, observed.interface);
     }
@@ -28,7 +34,10 @@ pub fn correct_guess(run: &HostRun<'_>, before: &Gpu, mut observed: Gpu) -> Gpu 
 }
 
 /// Returns the warnings about a change of interface. `before` is the record as the run found it.
-pub fn change_warnings(gpu_run: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<Problem> {
+pub fn change_warnings(
+    gpu_run: &GpuReconcileContext<'_>,
+    before: Option<&GpuRecord>,
+) -> Vec<Problem> {
     let gpu = &gpu_run.gpu;
     let root = &gpu_run.run.host.root;
     let record = match &gpu_run.record {
@@ -38,7 +47,7 @@ pub fn change_warnings(gpu_run: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<
     let has_just_changed =
         before.is_some_and(|old| old.applied.vfs && old.interface != gpu.interface);
     // The record now follows the host, so the rest of this boot has to be told otherwise.
-    if has_just_changed && gpu_run.run.request.mode != RunMode::Observe {
+    if has_just_changed && gpu_run.run.request.mode != ReconcileMode::Observe {
         boot_state::note_interface_change(root, gpu.address);
     }
     let (moved, nova_section) = match gpu.interface {
@@ -69,7 +78,7 @@ pub fn change_warnings(gpu_run: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<
 }
 
 /// Returns a warning for each guest that names the vGPU as the other interface would.
-fn stranded_guests(gpu_run: &GpuRun<'_>, vgpu: &Vgpu) -> Vec<Problem> {
+fn stranded_guests(gpu_run: &GpuReconcileContext<'_>, vgpu: &Vgpu) -> Vec<Problem> {
     let mdev = DeviceRef::Mdev(vgpu.uuid);
     let vf = DeviceRef::Pci(vgpu.parent);
     let (old, new, hostdev) = match gpu_run.gpu.interface {

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
-    ConfigLocation, DeviceRef, Gpu, GpuDefinition, GpuSelector, GpuState, PciAddress, Problem,
-    ProblemCode, Step, VgpuInterface, comma_separated,
+    ConfigLocation, DeviceRef, GpuDefinition, GpuSelector, GpuState, ObservedGpu, PciAddress,
+    Problem, ProblemCode, Step, VgpuInterface, comma_separated,
 };
 use vgpuctl_core::plan;
 
 use super::health::HealthTracker;
-use super::{GpuReport, HostRun, RunMode, gpu, recovery, withdrawal};
+use super::{GpuReconcileReport, HostReconcileContext, ReconcileMode, gpu, recovery, withdrawal};
 
-impl HostRun<'_> {
+impl HostReconcileContext<'_> {
     fn has_gpu_at(&self, address: PciAddress) -> bool {
         self.gpus.iter().any(|gpu| gpu.address == address)
     }
@@ -31,7 +31,7 @@ impl HostRun<'_> {
     }
 
     /// Reports on each address in the config or on record at which there is no GPU.
-    pub(super) fn missing(&self, reports: &[GpuReport]) -> Vec<GpuReport> {
+    pub(super) fn missing(&self, reports: &[GpuReconcileReport]) -> Vec<GpuReconcileReport> {
         let mut absent: BTreeMap<_, _> = self
             .records
             .keys()
@@ -78,7 +78,7 @@ impl HostRun<'_> {
                 (None, ..) => self.no_such_gpu(address, reports),
             };
             problem.places.extend(place.cloned());
-            let mut report = GpuReport::new(address, GpuState::Missing);
+            let mut report = GpuReconcileReport::new(address, GpuState::Missing);
             report.problems.push(problem);
             if let Some(Ok(record)) = record {
                 report.model.clone_from(&record.model);
@@ -89,7 +89,7 @@ impl HostRun<'_> {
                 let health = HealthTracker::new(self.host, address, &self.xids);
                 recovery::conclude_missing(
                     health,
-                    self.request.mode != RunMode::Observe,
+                    self.request.mode != ReconcileMode::Observe,
                     &mut report,
                 );
             }
@@ -102,8 +102,12 @@ impl HostRun<'_> {
             .collect()
     }
 
-    pub(super) fn no_such_gpu(&self, address: PciAddress, reports: &[GpuReport]) -> Problem {
-        let is_shown = |gpu: &&Gpu| {
+    pub(super) fn no_such_gpu(
+        &self,
+        address: PciAddress,
+        reports: &[GpuReconcileReport],
+    ) -> Problem {
+        let is_shown = |gpu: &&ObservedGpu| {
             gpu.can_be_partitioned()
                 || reports
                     .iter()
@@ -123,7 +127,7 @@ impl HostRun<'_> {
     }
 
     /// Adds where a card that left its address is now. Fitting another card can renumber the bus.
-    pub(super) fn trace_moved_cards(&self, reports: &mut [GpuReport]) {
+    pub(super) fn trace_moved_cards(&self, reports: &mut [GpuReconcileReport]) {
         let serials: Vec<(PciAddress, String)> = reports
             .iter()
             .filter_map(|report| {
@@ -190,18 +194,18 @@ impl HostRun<'_> {
 
     /// Warns of each `match` that nearly finds a GPU. A run on only some of the GPUs cannot tell
     /// that a `match` finds none.
-    pub(super) fn near_misses(&self, reports: &[GpuReport]) -> Vec<Problem> {
+    pub(super) fn near_misses(&self, reports: &[GpuReconcileReport]) -> Vec<Problem> {
         if !self.request.gpus.is_empty() {
             return Vec::new();
         }
-        let gpus: Vec<&Gpu> = reports
+        let gpus: Vec<&ObservedGpu> = reports
             .iter()
             .flat_map(|report| &report.observed.gpu)
             .collect();
         plan::near_misses(self.config, &self.hostname, &gpus)
     }
 
-    pub(super) fn missing_from_guests(&self, reports: &[GpuReport]) -> Vec<Problem> {
+    pub(super) fn missing_from_guests(&self, reports: &[GpuReconcileReport]) -> Vec<Problem> {
         let named: BTreeSet<(&String, DeviceRef)> = (self.usage.claims.all().iter())
             .filter(|claim| claim.is_needed_to_start())
             .flat_map(|claim| {
@@ -227,7 +231,7 @@ impl HostRun<'_> {
                 |step: &Step| matches!(step, Step::CreateVgpu(new) if new.device_ref() == device);
             let is_planned = reports.iter().flat_map(|report| &report.steps).any(creates);
             let remedy = match self.recorded_on(device) {
-                _ if is_planned && self.request.mode == RunMode::Observe => {
+                _ if is_planned && self.request.mode == ReconcileMode::Observe => {
                     "`vgpuctl apply` creates it".to_owned()
                 }
                 Some(gpu) => {
@@ -247,7 +251,7 @@ impl HostRun<'_> {
 
     /// Returns whether the mdev is absent. An mdev that has become a VF under vendor VFIO does not
     /// count, as it is reported as a change of interface.
-    fn lacks_mdev(&self, device: DeviceRef, reports: &[GpuReport]) -> bool {
+    fn lacks_mdev(&self, device: DeviceRef, reports: &[GpuReconcileReport]) -> bool {
         let layouts = reports
             .iter()
             .filter(|report| under_vfio(report).is_some())
@@ -275,7 +279,7 @@ impl HostRun<'_> {
     }
 }
 
-fn under_vfio(report: &GpuReport) -> Option<&Gpu> {
+fn under_vfio(report: &GpuReconcileReport) -> Option<&ObservedGpu> {
     report
         .observed
         .gpu
@@ -283,8 +287,8 @@ fn under_vfio(report: &GpuReport) -> Option<&Gpu> {
         .filter(|gpu| gpu.interface == VgpuInterface::Vfio)
 }
 
-fn is_empty_vf(vf: PciAddress, reports: &[GpuReport]) -> bool {
-    let needs_type = |gpu: &&Gpu| {
+fn is_empty_vf(vf: PciAddress, reports: &[GpuReconcileReport]) -> bool {
+    let needs_type = |gpu: &&ObservedGpu| {
         gpu.catalogue
             .as_ref()
             .is_some_and(|catalogue| catalogue.sriov)

@@ -30,28 +30,28 @@ use claims::ClaimReader;
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Gpu, GpuDefinition, GpuRecord, GpuState, HostUsers, MdevctlDefinition, PciAddress, Problem,
-    ProblemCode, ProgressEvent,
+    GpuDefinition, GpuRecord, GpuState, HostDeviceUsers, MdevctlDefinition, ObservedGpu,
+    PciAddress, Problem, ProblemCode, ProgressEvent,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::definitions::{self, MdevctlListing};
 use vgpuctl_host::xid::{self, Xid};
-use vgpuctl_host::{DriverAccess, DriverSession, Host, files, stored_file};
+use vgpuctl_host::{DriverAccessMode, DriverSession, Host, files, stored_file};
 
 pub use absent_mdevs::set_absent_aside;
 pub use claims::{
     ClaimSourceReport, ClaimSourceState, claim_sources, claim_warnings, forget_claim_source,
 };
 pub use cordon::{cordoned, set_cordoned};
-pub use drift::{DriftController, ReleasedParts};
+pub use drift::{DriftController, ReleasedPartsByGpu};
 pub use health::kept_from_nova;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
-pub use report::{GpuObservation, GpuReport, HostObservation, RunReport};
-pub use store::{RecordStore, load_checked, load_document, save_document};
+pub use report::{GpuObservation, GpuReconcileReport, HostObservation, ReconcileReport};
+pub use store::{GpuRecordStore, load_checked, load_document, save_document};
 pub use unmanage::unmanage;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum RunMode {
+pub enum ReconcileMode {
     /// The run says what `Apply` would do, and writes nothing.
     #[default]
     Observe,
@@ -66,8 +66,8 @@ pub enum RunMode {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct RunRequest {
-    pub mode: RunMode,
+pub struct ReconcileRequest {
+    pub mode: ReconcileMode,
     /// The run covers these GPUs, or every GPU if the list is empty.
     pub gpus: Vec<PciAddress>,
     /// The run waives the claims of guests that are shut off, on the GPUs named.
@@ -79,16 +79,16 @@ pub struct RunRequest {
 pub type ProgressCallback<'a> = &'a (dyn Fn(ProgressEvent) + Sync);
 
 /// The facts that one run has about the host before it turns to each GPU.
-struct HostRun<'a> {
+struct HostReconcileContext<'a> {
     host: &'a Host,
     config: &'a Config,
-    request: &'a RunRequest,
+    request: &'a ReconcileRequest,
     progress: ProgressCallback<'a>,
     session: DriverSession<'a>,
-    store: RecordStore<'a>,
+    store: GpuRecordStore<'a>,
     hostname: String,
     /// These GPUs were read from sysfs without their VFs and vGPUs.
-    gpus: Vec<Gpu>,
+    gpus: Vec<ObservedGpu>,
     records: BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
     job_definitions: BTreeMap<PciAddress, GpuDefinition>,
     pool_definitions: BTreeMap<PciAddress, GpuDefinition>,
@@ -98,7 +98,7 @@ struct HostRun<'a> {
     overfull: Vec<PciAddress>,
     owners: BTreeSet<(Uuid, PciAddress)>,
     /// These are the users as they were when the run began.
-    usage: HostUsers,
+    usage: HostDeviceUsers,
     claims: &'a ClaimReader<'a>,
     xids: Vec<Xid>,
 }
@@ -106,14 +106,14 @@ struct HostRun<'a> {
 pub fn run(
     host: &Host,
     config: &Config,
-    request: &RunRequest,
+    request: &ReconcileRequest,
     progress: ProgressCallback<'_>,
-) -> RunReport {
-    let lock = (request.mode != RunMode::Observe)
+) -> ReconcileReport {
+    let lock = (request.mode != ReconcileMode::Observe)
         .then(|| take_writer_lock(host, progress))
         .transpose();
     lock.and_then(|_lock| run_locked(host, config, request, progress))
-        .unwrap_or_else(RunReport::of_problem)
+        .unwrap_or_else(ReconcileReport::of_problem)
 }
 
 /// Takes the writer's lock, which one process has at a time. No worker inherits the lock, so a hung
@@ -135,17 +135,17 @@ pub fn take_writer_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<F
 }
 
 /// Reads who claims which device, and which devices have been busy lately, without asking a driver.
-pub fn claims(host: &Host, config: &Config) -> HostUsers {
-    HostUsers {
+pub fn claims(host: &Host, config: &Config) -> HostDeviceUsers {
+    HostDeviceUsers {
         claims: claim_sources(host, config).1,
         recently_busy: boot_state::busy_within(host, config.settings.settle()),
-        ..HostUsers::default()
+        ..HostDeviceUsers::default()
     }
 }
 
 /// Loads every GPU's record, or the reason why it cannot be read.
 pub fn load_records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Problem> {
-    Ok(RecordStore::new(&host.root)
+    Ok(GpuRecordStore::new(&host.root)
         .load_all()?
         .into_values()
         .collect())
@@ -154,10 +154,10 @@ pub fn load_records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Prob
 fn run_locked(
     host: &Host,
     config: &Config,
-    request: &RunRequest,
+    request: &ReconcileRequest,
     progress: ProgressCallback<'_>,
-) -> Result<RunReport, Problem> {
-    let writes = request.mode != RunMode::Observe;
+) -> Result<ReconcileReport, Problem> {
+    let writes = request.mode != ReconcileMode::Observe;
     let file_problems = if writes {
         [
             stored_file::repair_all(&host.root),
@@ -169,14 +169,14 @@ fn run_locked(
     };
     let paused = pause::is_paused(host);
     if paused && writes {
-        let mut report = RunReport::of_problem(pause::refusal());
+        let mut report = ReconcileReport::of_problem(pause::refusal());
         report.problems.extend(file_problems);
         report.observed.paused = true;
         return Ok(report);
     }
-    let store = RecordStore::new(&host.root);
+    let store = GpuRecordStore::new(&host.root);
     let mut problems = [config.problems.clone(), file_problems].concat();
-    let mut usage = HostUsers::default();
+    let mut usage = HostDeviceUsers::default();
     let settings = store.host_settings(config, writes, &mut problems);
     let MdevctlListing {
         mut defined,
@@ -202,12 +202,12 @@ fn run_locked(
     }
     let xids = read_xids(host, &gpus, &mut problems);
     let access = if writes {
-        DriverAccess::Write
+        DriverAccessMode::Write
     } else {
-        DriverAccess::Read
+        DriverAccessMode::Read
     };
     let session = DriverSession::new(host, &settings, access);
-    let run = HostRun {
+    let run = HostReconcileContext {
         host,
         config,
         request,
@@ -250,7 +250,7 @@ fn run_locked(
         .map_err(|problem| problems.push(problem))
         .unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
-    Ok(RunReport {
+    Ok(ReconcileReport {
         changed,
         gpus,
         problems,
@@ -264,7 +264,7 @@ fn run_locked(
     })
 }
 
-fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid> {
+fn read_xids(host: &Host, gpus: &[ObservedGpu], problems: &mut Vec<Problem>) -> Vec<Xid> {
     if !gpus.iter().any(|gpu| gpu.requires_a_driver()) {
         return Vec::new();
     }
@@ -284,7 +284,7 @@ fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid>
 /// there.
 fn owners(
     host: &Host,
-    gpus: &[Gpu],
+    gpus: &[ObservedGpu],
     records: &BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
 ) -> BTreeSet<(Uuid, PciAddress)> {
     let mut owners = BTreeSet::new();
@@ -323,28 +323,28 @@ fn each_gpu<G: Send, T: Send>(
     })
 }
 
-impl HostRun<'_> {
+impl HostReconcileContext<'_> {
     fn includes(&self, address: PciAddress) -> bool {
         self.request.gpus.is_empty() || self.request.gpus.contains(&address)
     }
 
-    fn reconcile_gpus(&self) -> Vec<GpuReport> {
+    fn reconcile_gpus(&self) -> Vec<GpuReconcileReport> {
         let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
         let reports = each_gpu(self.host, chosen, |gpu| gpu::reconcile_gpu(self, gpu));
-        let is_of_interest = |report: &GpuReport| {
+        let is_of_interest = |report: &GpuReconcileReport| {
             report.state != GpuState::Unmanaged
                 || self.request.gpus.contains(&report.pci_address)
                 || report
                     .observed
                     .gpu
                     .as_ref()
-                    .is_some_and(Gpu::can_be_partitioned)
+                    .is_some_and(ObservedGpu::can_be_partitioned)
         };
         reports.into_iter().filter(is_of_interest).collect()
     }
 
     /// Returns false if nothing was changed and each mdev that is defined was seen.
-    fn may_have_absent_mdevs(&self, reports: &[GpuReport]) -> bool {
+    fn may_have_absent_mdevs(&self, reports: &[GpuReconcileReport]) -> bool {
         let live = reports
             .iter()
             .flat_map(|report| &report.observed.gpu)
@@ -361,7 +361,7 @@ impl HostRun<'_> {
             })
     }
 
-    fn defined_on(&self, gpu: &Gpu) -> Vec<MdevctlDefinition> {
+    fn defined_on(&self, gpu: &ObservedGpu) -> Vec<MdevctlDefinition> {
         let from = self
             .defined
             .partition_point(|defined| defined.parent < gpu.address);
@@ -375,7 +375,7 @@ impl HostRun<'_> {
     }
 
     /// Collects the problems that concern no single GPU.
-    fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
+    fn host_problems(&self, reports: &[GpuReconcileReport]) -> Vec<Problem> {
         let is_reported = |problem: &&Problem| {
             reports
                 .iter()

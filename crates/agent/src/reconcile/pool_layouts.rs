@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use vgpuctl_core::model::{
-    ConfigLocation, GpuDefinition, GpuSelector, LayoutSpec, Located, PciAddress, PoolLayout,
-    Problem, VgpuSpec,
+    ConfigLocation, GpuDefinition, GpuSelector, GpuVgpusSpec, LayoutSpec, PciAddress, PoolLayout,
+    Problem, WithConfigLocation,
 };
 use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::stored_file::StoredFile;
@@ -62,8 +62,8 @@ pub(super) fn load(
     gpus: impl Iterator<Item = PciAddress>,
 ) -> BTreeMap<PciAddress, GpuDefinition> {
     let to_spec = |pool_layout| {
-        let vgpus = Located {
-            value: VgpuSpec::Pooled(pool_layout),
+        let vgpus = WithConfigLocation {
+            value: GpuVgpusSpec::Pooled(pool_layout),
             location: ConfigLocation::default(),
         };
         Some(LayoutSpec {

@@ -1,19 +1,19 @@
 //! Decides whether a failed GPU may be reset unasked, and tells the operator what else would cure it.
 
 use vgpuctl_core::model::{
-    FaultCode, FaultRecovery, GpuFault, GpuHealth, GpuState, HealthState, HostProcess, Layout,
-    PciAddress, Problem, ProblemCode, ProblemKind, Step, WallTime, comma_separated,
+    GpuFault, GpuFaultCode, GpuHealth, GpuState, HealthState, HostProcess, Layout, PciAddress,
+    Problem, ProblemCode, ProblemKind, RequiredGpuRecovery, Step, WallTime, comma_separated,
 };
 use vgpuctl_core::plan::{GpuPlan, PlanGoal};
 
 use super::execute::{changes_only_definitions, execute};
-use super::gpu_run::GpuRun;
+use super::gpu_run::GpuReconcileContext;
 use super::health::{HealthTracker, RecordedFault};
-use super::{GpuReport, RunMode, withdrawal};
+use super::{GpuReconcileReport, ReconcileMode, withdrawal};
 
 /// Returns whether the GPU needs a reset, `nvidia-smi` can reach it, and vgpuctl has a layout to
 /// rebuild afterwards.
-pub fn can_be_reset(gpu_run: &GpuRun<'_>) -> bool {
+pub fn can_be_reset(gpu_run: &GpuReconcileContext<'_>) -> bool {
     let is_partitioned = gpu_run
         .record
         .as_ref()
@@ -22,7 +22,7 @@ pub fn can_be_reset(gpu_run: &GpuRun<'_>) -> bool {
 }
 
 /// Returns the plan of a reset that nobody has asked for, or else the remedy that takes its place.
-fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<GpuPlan, String> {
+fn unasked_reset(gpu_run: &GpuReconcileContext<'_>) -> Result<GpuPlan, String> {
     let address = gpu_run.gpu.address;
     let by_hand =
         format!("run `nvidia-smi -r -i {address}`, and then `vgpuctl reset {address} --done`");
@@ -84,13 +84,16 @@ fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<GpuPlan, String> {
 
 /// Resets a GPU that needs it and may be reset unasked. A run that only observes returns the steps
 /// without taking them.
-pub fn recover(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
+pub fn recover(
+    gpu_run: &mut GpuReconcileContext<'_>,
+    report: &mut GpuReconcileReport,
+) -> Vec<Step> {
     if !gpu_run.health.needs_reset() {
         return Vec::new();
     }
     match (gpu_run.run.request.mode, unasked_reset(gpu_run)) {
-        (RunMode::Observe, Ok(plan)) => plan.steps,
-        (RunMode::Apply, Ok(_)) => {
+        (ReconcileMode::Observe, Ok(plan)) => plan.steps,
+        (ReconcileMode::Apply, Ok(_)) => {
             let outcome = execute(gpu_run, PlanGoal::Recover);
             report.problems.extend(outcome.failures);
             outcome.done
@@ -100,7 +103,7 @@ pub fn recover(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
 }
 
 /// Returns the processes that have been on the GPU since it failed.
-fn users_since_fault(gpu_run: &mut GpuRun<'_>) -> Vec<HostProcess> {
+fn users_since_fault(gpu_run: &mut GpuReconcileContext<'_>) -> Vec<HostProcess> {
     let uses = gpu_run.usage.uses_of_gpu(&gpu_run.gpu, &Layout::default());
     let mut users: Vec<HostProcess> = uses.into_iter().flat_map(|usage| usage.holders).collect();
     users.extend(gpu_run.gpu.processes.iter().cloned());
@@ -110,7 +113,7 @@ fn users_since_fault(gpu_run: &mut GpuRun<'_>) -> Vec<HostProcess> {
 }
 
 /// Takes the operator's word that the GPU has been reset, unless a process has been on it all along.
-pub fn confirm_reset(gpu_run: &mut GpuRun<'_>) -> Result<(), Problem> {
+pub fn confirm_reset(gpu_run: &mut GpuReconcileContext<'_>) -> Result<(), Problem> {
     let address = gpu_run.gpu.address;
     let users = users_since_fault(gpu_run);
     if gpu_run.health.needs_reset() && !users.is_empty() {
@@ -130,27 +133,27 @@ pub fn confirm_reset(gpu_run: &mut GpuRun<'_>) -> Result<(), Problem> {
 /// Returns whether the GPU keeps its layout until its cure, whatever the config asks. A pool still
 /// takes its devices back from a GPU that only needs a reset, since nothing else would free that
 /// GPU for the reset.
-pub fn keeps_its_layout(gpu_run: &GpuRun<'_>) -> bool {
+pub fn keeps_its_layout(gpu_run: &GpuReconcileContext<'_>) -> bool {
     // A GPU that is on another driver has to return to NVIDIA's for its reset.
     let awaits_reset = gpu_run.health.needs_reset() && gpu_run.gpu.is_on_required_driver();
-    gpu_run.health.cure() == Some(FaultRecovery::Reboot) || awaits_reset && !gpu_run.pooled
+    gpu_run.health.cure() == Some(RequiredGpuRecovery::Reboot) || awaits_reset && !gpu_run.pooled
 }
 
 /// Ends the faults of a GPU that is cured, and puts its health in a report that is otherwise whole.
-pub fn conclude(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) {
-    let writes = gpu_run.run.request.mode != RunMode::Observe;
+pub fn conclude(gpu_run: &mut GpuReconcileContext<'_>, report: &mut GpuReconcileReport) {
+    let writes = gpu_run.run.request.mode != ReconcileMode::Observe;
     if let Some(problem) = report.problem(ProblemCode::GpuHung) {
-        gpu_run.health.note_lost(FaultCode::GpuHung, problem);
+        gpu_run.health.note_lost(GpuFaultCode::GpuHung, problem);
     } else if writes && gpu_run.health.is_reset() && is_restored(gpu_run) {
         gpu_run.health.end_faults();
     }
     users_since_fault(gpu_run);
     let address = gpu_run.gpu.address;
     let remedy = match gpu_run.health.cure() {
-        Some(FaultRecovery::Reset) if gpu_run.health.is_reset() => {
+        Some(RequiredGpuRecovery::Reset) if gpu_run.health.is_reset() => {
             "it has been reset, and is offered again once `vgpuctl apply` has restored its layout".to_owned()
         }
-        Some(FaultRecovery::Reset) => match unasked_reset(gpu_run) {
+        Some(RequiredGpuRecovery::Reset) => match unasked_reset(gpu_run) {
             Ok(_) => {
                 "run `vgpuctl apply`, or the daemon resets it once it has been idle for `[daemon] settle`"
                     .to_owned()
@@ -167,16 +170,20 @@ pub fn conclude(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) {
 }
 
 /// Adds the health to the report of a GPU that is on record and gone.
-pub fn conclude_missing(mut health: HealthTracker<'_>, writes: bool, report: &mut GpuReport) {
+pub fn conclude_missing(
+    mut health: HealthTracker<'_>,
+    writes: bool,
+    report: &mut GpuReconcileReport,
+) {
     let Some(problem) = report.problem(ProblemCode::GpuMissing).cloned() else {
         return;
     };
-    health.note_lost(FaultCode::GpuMissing, &problem);
+    health.note_lost(GpuFaultCode::GpuMissing, &problem);
     describe_health(&health, &problem.remedy, report);
     store_health(&mut health, writes, report);
 }
 
-fn store_health(health: &mut HealthTracker<'_>, writes: bool, report: &mut GpuReport) {
+fn store_health(health: &mut HealthTracker<'_>, writes: bool, report: &mut GpuReconcileReport) {
     health.set_withdrawn(report.observed.withdrawn.clone());
     if writes && let Err(problem) = health.save() {
         report
@@ -186,7 +193,7 @@ fn store_health(health: &mut HealthTracker<'_>, writes: bool, report: &mut GpuRe
 }
 
 /// Returns whether the driver answers for the GPU, and the GPU has all of its last applied layout.
-fn is_restored(gpu_run: &GpuRun<'_>) -> bool {
+fn is_restored(gpu_run: &GpuReconcileContext<'_>) -> bool {
     let has_its_layout = || {
         let plan = gpu_run.plan(PlanGoal::LastApplied);
         changes_only_definitions(&plan) && !plan.problems.iter().any(Problem::is_error)
@@ -196,8 +203,8 @@ fn is_restored(gpu_run: &GpuRun<'_>) -> bool {
         && (gpu_run.record.is_none() || has_its_layout())
 }
 
-fn usual_remedy(cure: Option<FaultRecovery>, gpu: PciAddress) -> String {
-    if cure == Some(FaultRecovery::Inspection) {
+fn usual_remedy(cure: Option<RequiredGpuRecovery>, gpu: PciAddress) -> String {
+    if cure == Some(RequiredGpuRecovery::Inspection) {
         format!(
             "look in `dmesg`, and check the card and its cables; `vgpuctl reset {gpu} --done` ends the fault"
         )
@@ -207,12 +214,12 @@ fn usual_remedy(cure: Option<FaultRecovery>, gpu: PciAddress) -> String {
     }
 }
 
-fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReport) {
+fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReconcileReport) {
     let address = report.pci_address;
     let state = match health.cure() {
         None => return,
-        Some(FaultRecovery::Inspection) => HealthState::Degraded,
-        Some(FaultRecovery::Reset | FaultRecovery::Reboot) => HealthState::Failed,
+        Some(RequiredGpuRecovery::Inspection) => HealthState::Degraded,
+        Some(RequiredGpuRecovery::Reset | RequiredGpuRecovery::Reboot) => HealthState::Failed,
     };
     let shown = |fault: &RecordedFault| GpuFault {
         time: WallTime::from_system_time(fault.time).to_string(),
@@ -226,10 +233,9 @@ fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuRep
     };
 
     // A GPU that hangs or is gone has a problem that says so.
-    let causes = health
-        .faults()
-        .iter()
-        .filter(|fault| fault.code != FaultCode::GpuHung && fault.code != FaultCode::GpuMissing);
+    let causes = health.faults().iter().filter(|fault| {
+        fault.code != GpuFaultCode::GpuHung && fault.code != GpuFaultCode::GpuMissing
+    });
     let causes = causes
         .map(|fault| fault.message.as_str())
         .collect::<Vec<_>>()

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
-    DeviceUse, Gpu, GpuHealth, GpuLoad, GpuState, HostUsers, Layout, LiveVgpu, ObjectName,
-    PciAddress, Problem, ProblemCode, ProblemKind, Step, comma_separated, plural,
+    DeviceUse, GpuHealth, GpuLoad, GpuState, HostDeviceUsers, Layout, LiveVgpu, ObjectName,
+    ObservedGpu, PciAddress, Problem, ProblemCode, ProblemKind, Step, comma_separated, plural,
 };
 
 #[derive(Clone, Debug, Default)]
-pub struct RunReport {
+pub struct ReconcileReport {
     pub observed: HostObservation,
     /// The run took steps, or would take them.
     pub changed: bool,
-    pub gpus: Vec<GpuReport>,
+    pub gpus: Vec<GpuReconcileReport>,
     /// These are Nova's files that were rewritten, or would be.
     pub files: Vec<String>,
     /// These problems concern no one GPU.
@@ -24,13 +24,13 @@ pub struct RunReport {
 /// The host as a whole, as a run saw it.
 #[derive(Clone, Debug, Default)]
 pub struct HostObservation {
-    pub usage: HostUsers,
+    pub usage: HostDeviceUsers,
     pub paused: bool,
     /// These GPUs and VFs are kept from Nova.
     pub cordoned: BTreeSet<PciAddress>,
 }
 
-impl RunReport {
+impl ReconcileReport {
     pub fn of_problem(problem: Problem) -> Self {
         Self {
             problems: vec![problem],
@@ -67,8 +67,8 @@ impl RunReport {
     }
 
     /// Finds a GPU by its PCI address, or by NVML's UUID of the card.
-    pub fn find_gpu(&self, name: &str) -> Option<&GpuReport> {
-        let has_serial = |gpu_report: &GpuReport| {
+    pub fn find_gpu(&self, name: &str) -> Option<&GpuReconcileReport> {
+        let has_serial = |gpu_report: &GpuReconcileReport| {
             gpu_report
                 .observed
                 .gpu
@@ -81,7 +81,7 @@ impl RunReport {
     }
 
     /// Returns who uses the whole GPU, if it is passed through.
-    pub fn passthrough_use(&self, gpu: &Gpu) -> Option<DeviceUse> {
+    pub fn passthrough_use(&self, gpu: &ObservedGpu) -> Option<DeviceUse> {
         gpu.is_passed_through()
             .then(|| self.observed.usage.of_passthrough_gpu(gpu))
     }
@@ -109,7 +109,7 @@ impl RunReport {
 
 /// The report of what a run did to one GPU, or would do.
 #[derive(Clone, Debug)]
-pub struct GpuReport {
+pub struct GpuReconcileReport {
     pub pci_address: PciAddress,
     pub model: Option<String>,
     pub observed: GpuObservation,
@@ -135,7 +135,7 @@ pub struct GpuReport {
 #[derive(Clone, Debug, Default)]
 pub struct GpuObservation {
     /// The field is `None` for a GPU that is missing.
-    pub gpu: Option<Gpu>,
+    pub gpu: Option<ObservedGpu>,
     /// There is one entry for each of the GPU's vGPUs.
     pub uses: Vec<DeviceUse>,
     /// This is the last applied layout.
@@ -152,7 +152,7 @@ pub struct GpuObservation {
     pub withdrawn: BTreeSet<PciAddress>,
 }
 
-impl GpuReport {
+impl GpuReconcileReport {
     pub fn new(pci_address: PciAddress, state: GpuState) -> Self {
         Self {
             pci_address,

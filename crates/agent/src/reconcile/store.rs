@@ -124,11 +124,11 @@ pub(super) fn is_sound(layout: &Layout) -> bool {
         && compute_fits
 }
 
-pub struct RecordStore<'a> {
+pub struct GpuRecordStore<'a> {
     root: &'a HostRoot,
 }
 
-impl<'a> RecordStore<'a> {
+impl<'a> GpuRecordStore<'a> {
     pub fn new(root: &'a HostRoot) -> Self {
         Self { root }
     }

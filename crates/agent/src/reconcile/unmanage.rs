@@ -2,15 +2,16 @@
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    GpuRecord, GpuState, HostUsers, PciAddress, Problem, ProblemCode, VfioNodes, comma_separated,
+    GpuRecord, GpuState, HostDeviceUsers, PciAddress, Problem, ProblemCode, VfioNodes,
+    comma_separated,
 };
 use vgpuctl_host::{Host, definitions};
 
 use super::absent_mdevs::recorded_vgpus;
-use super::store::RecordStore;
+use super::store::GpuRecordStore;
 use super::{
-    ProgressCallback, RunMode, RunReport, RunRequest, boot_state, job_definitions, run_locked,
-    take_writer_lock,
+    ProgressCallback, ReconcileMode, ReconcileReport, ReconcileRequest, boot_state,
+    job_definitions, run_locked, take_writer_lock,
 };
 
 pub fn unmanage(
@@ -20,13 +21,13 @@ pub fn unmanage(
     remove_devices: bool,
     ignore_stopped: bool,
     progress: ProgressCallback<'_>,
-) -> RunReport {
+) -> ReconcileReport {
     let forget = || {
         let _lock = take_writer_lock(host, progress)?;
-        let store = RecordStore::new(&host.root);
+        let store = GpuRecordStore::new(&host.root);
         let stored = store.load_all()?.remove(&address);
-        let request = RunRequest {
-            mode: RunMode::Observe,
+        let request = ReconcileRequest {
+            mode: ReconcileMode::Observe,
             gpus: vec![address],
             ignore_stopped,
             repair_policy: None,
@@ -47,14 +48,14 @@ pub fn unmanage(
                 "leave out --remove-devices",
             ));
         }
-        let mut report = RunReport::default();
+        let mut report = ReconcileReport::default();
         if remove_devices && host.device_at(address).is_some() {
             // A bad config is no reason to keep the devices, and is not this verb's to report.
             report = run_locked(
                 host,
                 config,
-                &RunRequest {
-                    mode: RunMode::Empty,
+                &ReconcileRequest {
+                    mode: ReconcileMode::Empty,
                     ..request.clone()
                 },
                 progress,
@@ -124,27 +125,27 @@ pub fn unmanage(
             .gpus
             .pop()
             .or(after)
-            .unwrap_or_else(|| super::GpuReport::new(address, GpuState::Unmanaged));
+            .unwrap_or_else(|| super::GpuReconcileReport::new(address, GpuState::Unmanaged));
         if !remove_devices {
             gpu.steps.clear();
         }
         gpu.state = GpuState::Unmanaged;
         gpu.problems = warnings;
         gpu.blocked_steps.clear();
-        Ok(RunReport {
+        Ok(ReconcileReport {
             changed: stored.is_some() || had_job,
             gpus: vec![gpu],
-            ..RunReport::default()
+            ..ReconcileReport::default()
         })
     };
-    forget().unwrap_or_else(RunReport::of_problem)
+    forget().unwrap_or_else(ReconcileReport::of_problem)
 }
 
 /// Deletes the mdevctl definitions of a card that is gone, since any of them stops nova-compute.
 fn delete_definitions(
     host: &Host,
     record: &GpuRecord,
-    usage: &HostUsers,
+    usage: &HostDeviceUsers,
     ignore_stopped: bool,
 ) -> Result<(), Problem> {
     for vgpu in recorded_vgpus(record) {

@@ -2,13 +2,13 @@
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, PciAddress};
-use vgpuctl_host::{DriverAccess, DriverSession, Host};
+use vgpuctl_host::{DriverAccessMode, DriverSession, Host};
 
-use super::{GpuReport, RunReport, RunRequest, each_gpu, pause, run};
+use super::{GpuReconcileReport, ReconcileReport, ReconcileRequest, each_gpu, pause, run};
 
 /// Observes every GPU and its load. A GPU that hung stays as it was in `earlier`, since each query
 /// would leave one more process stuck in the driver. During a pause all GPUs stay as they were.
-pub fn observe_again(host: &Host, config: &Config, earlier: &RunReport) -> RunReport {
+pub fn observe_again(host: &Host, config: &Config, earlier: &ReconcileReport) -> ReconcileReport {
     let (hung, responsive): (Vec<_>, Vec<_>) = earlier
         .gpus
         .iter()
@@ -28,9 +28,9 @@ pub fn observe_again(host: &Host, config: &Config, earlier: &RunReport) -> RunRe
     let mut report = run(
         host,
         config,
-        &RunRequest {
+        &ReconcileRequest {
             gpus: gpus.clone(),
-            ..RunRequest::default()
+            ..ReconcileRequest::default()
         },
         &|_| {},
     );
@@ -38,7 +38,7 @@ pub fn observe_again(host: &Host, config: &Config, earlier: &RunReport) -> RunRe
     merge_with_earlier(earlier, &gpus, report)
 }
 
-fn without_loads(report: &RunReport, paused: bool) -> RunReport {
+fn without_loads(report: &ReconcileReport, paused: bool) -> ReconcileReport {
     let mut report = report.clone();
     report.observed.paused = paused;
     for gpu_report in &mut report.gpus {
@@ -47,9 +47,9 @@ fn without_loads(report: &RunReport, paused: bool) -> RunReport {
     report
 }
 
-fn measure_loads(host: &Host, config: &Config, report: &mut RunReport) {
-    let session = DriverSession::new(host, &config.settings.host, DriverAccess::Read);
-    let answers = |gpu_report: &&mut GpuReport| {
+fn measure_loads(host: &Host, config: &Config, report: &mut ReconcileReport) {
+    let session = DriverSession::new(host, &config.settings.host, DriverAccessMode::Read);
+    let answers = |gpu_report: &&mut GpuReconcileReport| {
         !gpu_report.hangs()
             && gpu_report
                 .observed
@@ -74,15 +74,15 @@ fn measure_loads(host: &Host, config: &Config, report: &mut RunReport) {
 /// Returns what an observation would find just after a run over these `gpus`, or over all if there
 /// are none. The result has the earlier loads if `loads_are_fresh`.
 pub fn after_run(
-    earlier: &RunReport,
+    earlier: &ReconcileReport,
     gpus: &[PciAddress],
-    run: &RunReport,
+    run: &ReconcileReport,
     loads_are_fresh: bool,
-) -> RunReport {
+) -> ReconcileReport {
     if run.observed.paused {
         return without_loads(earlier, true);
     }
-    let mut report = RunReport {
+    let mut report = ReconcileReport {
         changed: false,
         files: Vec::new(),
         ..run.clone()
@@ -103,18 +103,18 @@ pub fn after_run(
 }
 
 fn merge_with_earlier(
-    earlier: &RunReport,
+    earlier: &ReconcileReport,
     gpus: &[PciAddress],
-    mut report: RunReport,
-) -> RunReport {
+    mut report: ReconcileReport,
+) -> ReconcileReport {
     if !gpus.is_empty() {
-        let is_kept = |before: &&GpuReport| {
+        let is_kept = |before: &&GpuReconcileReport| {
             report
                 .gpus
                 .iter()
                 .all(|new| new.pci_address != before.pci_address)
         };
-        let kept: Vec<GpuReport> = earlier.gpus.iter().filter(is_kept).cloned().collect();
+        let kept: Vec<GpuReconcileReport> = earlier.gpus.iter().filter(is_kept).cloned().collect();
         report.gpus.extend(kept);
         report.gpus.sort_by_key(|gpu_report| gpu_report.pci_address);
         report.problems.clone_from(&earlier.problems);

@@ -4,15 +4,18 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use vgpuctl_core::model::{DeviceRef, DeviceUseState, GpuPart, Layout, PciAddress};
+use vgpuctl_core::model::{DeviceRef, DeviceUseState, GpuDeviceOrInstance, Layout, PciAddress};
 
-use super::gpu_run::GpuRun;
-use super::{GpuReport, HostRun, RunMode, boot_state};
+use super::gpu_run::GpuReconcileContext;
+use super::{GpuReconcileReport, HostReconcileContext, ReconcileMode, boot_state};
 
 /// Nova's hard reboot, which a tenant tries when the GPU fails, undefines the domain for less than this.
 const HARD_REBOOT_TIME: Duration = Duration::from_secs(120);
 
-pub fn of_failed(gpu_run: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
+pub fn of_failed(
+    gpu_run: &GpuReconcileContext<'_>,
+    report: &GpuReconcileReport,
+) -> BTreeSet<PciAddress> {
     let gpu = &gpu_run.gpu;
     let mut taken = claimed_parents(gpu_run.run, &report.observed.baseline);
     for (live, usage) in gpu.vgpus.iter().zip(&report.observed.uses) {
@@ -24,15 +27,20 @@ pub fn of_failed(gpu_run: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddres
 }
 
 /// Returns the functions to withdraw of a GPU that is gone, from its last applied layout.
-pub fn of_missing(run: &HostRun<'_>, gpu: PciAddress, layout: &Layout) -> BTreeSet<PciAddress> {
+pub fn of_missing(
+    run: &HostReconcileContext<'_>,
+    gpu: PciAddress,
+    layout: &Layout,
+) -> BTreeSet<PciAddress> {
     let parents = layout.vgpus.iter().map(|vgpu| vgpu.parent).collect();
     free_functions(gpu, parents, &claimed_parents(run, layout))
 }
 
 /// Returns the parents of the claimed vGPUs. A device that has just lost its guest still counts,
 /// except in a change that somebody has asked for.
-fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
-    let is_asked = run.request.mode != RunMode::Observe && run.request.repair_policy.is_none();
+fn claimed_parents(run: &HostReconcileContext<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
+    let is_asked =
+        run.request.mode != ReconcileMode::Observe && run.request.repair_policy.is_none();
     let period = if is_asked {
         Duration::ZERO
     } else {
@@ -45,7 +53,7 @@ fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
             .naming(&[device])
             .iter()
             .any(|claim| claim.is_needed_to_start())
-            || lately_busy.contains(&GpuPart::Device(device))
+            || lately_busy.contains(&GpuDeviceOrInstance::Device(device))
     };
     layout
         .vgpus

@@ -5,23 +5,23 @@ use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::model::ProgressEvent;
 
 use crate::history::ChangeCause;
-use crate::reconcile::RunReport;
+use crate::reconcile::ReconcileReport;
 
 /// A caller that follows a run gets any number of events through this, and then the report.
-pub type RunListener = tokio::sync::mpsc::UnboundedSender<RunMessage>;
+pub type ReconcileMessageSender = tokio::sync::mpsc::UnboundedSender<ReconcileMessage>;
 
-pub enum RunMessage {
+pub enum ReconcileMessage {
     Event(ProgressEvent),
-    Report(RunReport),
+    Report(ReconcileReport),
 }
 
 pub enum EngineAction {
     /// The engine reads the config again, and applies it.
-    Apply(ApplyRequest, ChangeCause, Option<RunListener>),
+    Apply(ApplyRequest, ChangeCause, Option<ReconcileMessageSender>),
     /// Something has happened to a GPU, or may have.
     Repair,
     /// A pause has begun or ended.
-    Recheck(RunListener),
+    Recheck(ReconcileMessageSender),
     /// A job has been stored.
     Jobs,
     /// The pools have work to reconcile.

@@ -5,8 +5,8 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use super::ServiceError;
-use super::queue::{QueuedCall, queued_call};
-use crate::pool::{PoolEdit, PoolSnapshot, SharedPoolState};
+use super::queue::{QueuedCallResponder, queued_call};
+use crate::pool::{PoolSnapshot, PoolStateEdit, SharedPoolState};
 use crate::service::EngineAction;
 
 /// The limit is above that on connections, as a caller that has gone leaves its change behind.
@@ -14,10 +14,13 @@ const MAX_WAITING_EDITS: usize = 2048;
 const MAX_IN_A_TRANSACTION: usize = 256;
 
 /// The number of what was created, if anything was, and the pools' state just afterwards.
-type CommitResult = Result<(u64, PoolSnapshot), ServiceError>;
-type QueuedEdit = (PoolEdit<'static, u64>, QueuedCall<CommitResult>);
+type PoolCommitResult = Result<(u64, PoolSnapshot), ServiceError>;
+type QueuedPoolEdit = (
+    PoolStateEdit<'static, u64>,
+    QueuedCallResponder<PoolCommitResult>,
+);
 
-pub struct PoolCommitter(mpsc::SyncSender<QueuedEdit>);
+pub struct PoolCommitter(mpsc::SyncSender<QueuedPoolEdit>);
 
 impl PoolCommitter {
     pub fn start(
@@ -42,7 +45,7 @@ impl PoolCommitter {
 
     /// Stores a change. A change that is answered with a failure has not been made, and will not
     /// be.
-    pub async fn commit(&self, edit: PoolEdit<'static, u64>) -> CommitResult {
+    pub async fn commit(&self, edit: PoolStateEdit<'static, u64>) -> PoolCommitResult {
         let (call, pending) = queued_call();
         self.0
             .try_send((edit, call))
@@ -51,7 +54,7 @@ impl PoolCommitter {
     }
 }
 
-fn commit(shared_state: &SharedPoolState, changes: impl Iterator<Item = QueuedEdit>) {
+fn commit(shared_state: &SharedPoolState, changes: impl Iterator<Item = QueuedPoolEdit>) {
     let (edits, callers): (Vec<_>, Vec<_>) = changes
         .filter_map(|(edit, call)| Some((edit, call.begin()?)))
         .unzip();

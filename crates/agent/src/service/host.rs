@@ -8,10 +8,10 @@ use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
 
 use crate::history::{self, ChangeCause};
-use crate::pool::User;
+use crate::pool::AuthenticatedUser;
 use crate::reconcile::pause_refusal;
 use crate::service::queue::off_thread;
-use crate::service::{Arc, EngineAction, HostSnapshot, RunMessage, Service, ServiceError};
+use crate::service::{Arc, EngineAction, HostSnapshot, ReconcileMessage, Service, ServiceError};
 
 /// A first run that has nothing to do is over within this time, which spares an early client a
 /// refusal.
@@ -45,7 +45,7 @@ impl Service {
     /// requests and shares.
     pub async fn history(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         gpu: Option<PciAddress>,
         before: Option<i64>,
         limit: u32,
@@ -60,7 +60,11 @@ impl Service {
     }
 
     /// Has the engine read the config again and apply it.
-    pub fn apply(&self, user: &User, request: ApplyRequest) -> UnboundedReceiver<RunMessage> {
+    pub fn apply(
+        &self,
+        user: &AuthenticatedUser,
+        request: ApplyRequest,
+    ) -> UnboundedReceiver<ReconcileMessage> {
         let (listener, messages) = unbounded_channel();
         self.tell_engine(EngineAction::Apply(
             request,
@@ -71,7 +75,7 @@ impl Service {
     }
 
     /// Has the engine repair what it may, without reading the config.
-    pub fn recheck(&self) -> UnboundedReceiver<RunMessage> {
+    pub fn recheck(&self) -> UnboundedReceiver<ReconcileMessage> {
         let (listener, messages) = unbounded_channel();
         self.tell_engine(EngineAction::Recheck(listener));
         messages

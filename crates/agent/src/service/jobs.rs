@@ -3,8 +3,8 @@
 use uuid::Uuid;
 use vgpuctl_core::model::ProblemCode;
 
-use crate::jobs::{DeploymentMode, Job, JobGoal, JobTargets, JobType, is_conflict, store};
-use crate::pool::{IdempotencyKey, User, key_reused};
+use crate::jobs::{DeploymentMode, Job, JobGoal, JobTargetGpuFinder, JobType, is_conflict, store};
+use crate::pool::{AuthenticatedUser, IdempotencyKey, key_reused};
 use crate::service::queue::off_thread;
 use crate::service::{EngineAction, Service, ServiceError, ServiceErrorKind};
 
@@ -19,7 +19,7 @@ pub struct JobSpec {
 impl Service {
     pub async fn submit_job(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         key: Option<IdempotencyKey>,
         spec: JobSpec,
     ) -> Result<Job, ServiceError> {
@@ -34,7 +34,7 @@ impl Service {
             {
                 return Ok(earlier);
             }
-            let targets = JobTargets {
+            let targets = JobTargetGpuFinder {
                 report: &snapshot.report,
                 configs: &[&snapshot.config, &source.load()],
                 hostname: &snapshot.hostname,

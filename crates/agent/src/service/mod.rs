@@ -24,27 +24,27 @@ use vgpuctl_core::config::ApiRole;
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::ConfigSource;
 
-use crate::pool::{SharedPoolState, User};
+use crate::pool::{AuthenticatedUser, SharedPoolState};
 use crate::service::committer::PoolCommitter;
 
-pub use action::{EngineAction, RunListener, RunMessage};
+pub use action::{EngineAction, ReconcileMessage, ReconcileMessageSender};
 pub use error::{ServiceError, ServiceErrorKind};
 pub use jobs::JobSpec;
-pub use partitions::{OperationProgress, PartitionOutcome};
-pub use snapshot::{HostSnapshot, SnapshotCache};
+pub use partitions::{PartitionCallResult, PartitionOperationProgress};
+pub use snapshot::{HostSnapshot, HostSnapshotCache};
 
 pub struct Service {
     pub root: HostRoot,
     shared_state: Arc<SharedPoolState>,
     committer: PoolCommitter,
     source: ConfigSource,
-    cache: Arc<SnapshotCache>,
+    cache: Arc<HostSnapshotCache>,
     actions: mpsc::Sender<EngineAction>,
 }
 
 /// The access that a call needs.
 #[derive(Clone, Copy)]
-pub struct NeededAccess {
+pub struct RequiredApiAccess {
     pub is_read: bool,
     /// The call is about pools, or about what is allocated from them.
     pub is_of_pools: bool,
@@ -54,7 +54,7 @@ impl Service {
     pub fn new(
         shared_state: Arc<SharedPoolState>,
         source: ConfigSource,
-        cache: Arc<SnapshotCache>,
+        cache: Arc<HostSnapshotCache>,
         actions: mpsc::Sender<EngineAction>,
     ) -> std::io::Result<Self> {
         Ok(Self {
@@ -71,9 +71,9 @@ impl Service {
     /// each method then goes by what is theirs.
     pub async fn authorize(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         role: Option<ApiRole>,
-        needed: NeededAccess,
+        needed: RequiredApiAccess,
     ) -> Result<(), ServiceError> {
         if role == Some(ApiRole::Administrator) || needed.is_read && role.is_some() {
             return Ok(());

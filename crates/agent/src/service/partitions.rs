@@ -1,26 +1,27 @@
 //! The calls that create, read, reset and remove partitions.
 
 use tokio::time::Instant;
-use vgpuctl_core::model::{HostUsers, ObjectName, Problem, ProblemCode, WallTime};
+use vgpuctl_core::model::{HostDeviceUsers, ObjectName, Problem, ProblemCode, WallTime};
 
 use crate::pool::partitions::{self, PartitionSpec};
 use crate::pool::{
-    IdempotencyKey, Partition, PartitionOperation, PoolContext, PoolSnapshot, PoolState, User,
+    AuthenticatedUser, IdempotencyKey, Partition, PartitionOperation, PoolHostContext,
+    PoolSnapshot, PoolState,
 };
 use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Arc, Service, ServiceError};
 
 /// A partition, with the observation of the host that its state is judged by.
-pub struct PartitionOutcome {
+pub struct PartitionCallResult {
     pub partition: Partition,
-    pub context: Arc<PoolContext>,
-    pub completion: OperationProgress,
+    pub context: Arc<PoolHostContext>,
+    pub completion: PartitionOperationProgress,
 }
 
 /// The progress of the operation that was asked for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum OperationProgress {
+pub enum PartitionOperationProgress {
     InProgress,
     Done,
     /// The partition is gone, and is given as it last was.
@@ -30,9 +31,9 @@ pub enum OperationProgress {
 impl Service {
     pub async fn partitions(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         pool: Option<&str>,
-    ) -> Result<(Vec<Partition>, Arc<PoolContext>), ServiceError> {
+    ) -> Result<(Vec<Partition>, Arc<PoolHostContext>), ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let listed = snapshot.state.partitions.values().filter(|partition| {
             user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
@@ -42,9 +43,9 @@ impl Service {
 
     pub async fn partition(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         name: &ObjectName,
-    ) -> Result<(Partition, Arc<PoolContext>), ServiceError> {
+    ) -> Result<(Partition, Arc<PoolHostContext>), ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let partition =
             partitions::find(&snapshot.state, user, name).map_err(ServiceError::refusal)?;
@@ -53,12 +54,12 @@ impl Service {
 
     pub async fn create_partition(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         key: Option<IdempotencyKey>,
         spec: PartitionSpec,
-    ) -> Result<PartitionOutcome, ServiceError> {
+    ) -> Result<PartitionCallResult, ServiceError> {
         let name = spec.name.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
+        let create = move |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             partitions::create(state, context, now, &user, &spec)
         };
         let committed = self.create_named(key, &name, create).await?;
@@ -67,10 +68,10 @@ impl Service {
 
     pub async fn remove_partition(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         name: ObjectName,
         force: bool,
-    ) -> Result<PartitionOutcome, ServiceError> {
+    ) -> Result<PartitionCallResult, ServiceError> {
         self.commit_disruptive(name, move |state, context, usage, name| {
             partitions::remove(state, context, usage, &user, name, force)
         })
@@ -79,10 +80,10 @@ impl Service {
 
     pub async fn reset_partition(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         name: ObjectName,
         relocatable: bool,
-    ) -> Result<PartitionOutcome, ServiceError> {
+    ) -> Result<PartitionCallResult, ServiceError> {
         self.commit_disruptive(name, move |state, context, usage, name| {
             partitions::reset(state, context, usage, &user, name, relocatable)
         })
@@ -94,12 +95,12 @@ impl Service {
         &self,
         key: Option<IdempotencyKey>,
         name: &ObjectName,
-        create: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<(), Vec<Problem>>
+        create: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
         let created_name = name.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
+        let create = move |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             create(state, context, now)?;
             Ok(state
                 .partitions
@@ -130,7 +131,7 @@ impl Service {
         &self,
         name: &ObjectName,
         committed: &PoolSnapshot,
-    ) -> Result<PartitionOutcome, ServiceError> {
+    ) -> Result<PartitionCallResult, ServiceError> {
         let deadline = Instant::now() + CHANGE_TIMEOUT;
         let as_committed = committed
             .state
@@ -158,14 +159,16 @@ impl Service {
                 .await?;
         }
         let (partition, completion) = match current(&latest) {
-            None => (as_committed.clone(), OperationProgress::Removed),
+            None => (as_committed.clone(), PartitionOperationProgress::Removed),
             Some(partition) if !partition.is_at_rest() => {
-                (partition, OperationProgress::InProgress)
+                (partition, PartitionOperationProgress::InProgress)
             }
-            Some(partition) if partition.errors.is_empty() => (partition, OperationProgress::Done),
+            Some(partition) if partition.errors.is_empty() => {
+                (partition, PartitionOperationProgress::Done)
+            }
             Some(partition) => return Err(ServiceError::refusals(partition.errors)),
         };
-        Ok(PartitionOutcome {
+        Ok(PartitionCallResult {
             partition,
             context: latest.context,
             completion,
@@ -179,13 +182,13 @@ impl Service {
         name: ObjectName,
         edit: impl FnOnce(
             &mut PoolState,
-            &PoolContext,
-            &HostUsers,
+            &PoolHostContext,
+            &HostDeviceUsers,
             &ObjectName,
         ) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
-    ) -> Result<PartitionOutcome, ServiceError> {
+    ) -> Result<PartitionCallResult, ServiceError> {
         let host = self.shared_state.host.clone();
         let snapshot = self.cache.snapshot();
         let usage = off_thread(move || {

@@ -7,7 +7,8 @@ use vgpuctl_api::pool::{PoolGpuList, PoolList};
 use vgpuctl_core::model::{DeviceRef, ObjectName, Problem, ProblemCode, WallTime};
 
 use crate::pool::{
-    IdempotencyKey, PoolContext, PoolSnapshot, PoolState, User, partitions, pool_problems,
+    AuthenticatedUser, IdempotencyKey, PoolHostContext, PoolSnapshot, PoolState, partitions,
+    pool_problems,
 };
 use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
@@ -36,7 +37,7 @@ impl Service {
     /// Commits a change, and returns the pools' state just afterwards.
     pub(super) async fn commit(
         &self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<(), Vec<Problem>>
+        edit: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
@@ -52,12 +53,12 @@ impl Service {
     pub(super) async fn create(
         &self,
         key: Option<IdempotencyKey>,
-        create: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<u64, Vec<Problem>>
+        create: impl FnOnce(&mut PoolState, &PoolHostContext, WallTime) -> Result<u64, Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<(u64, PoolSnapshot), ServiceError> {
         self.pool_snapshot().await?;
-        let edit = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
+        let edit = move |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             state.create_once(key, |state| create(state, context, now))
         };
         self.committer.commit(Box::new(edit)).await
@@ -100,7 +101,7 @@ impl Service {
     /// Lists the GPUs of the pool that is `named`, or else of all the user's pools.
     pub async fn devices(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         named: Option<ObjectName>,
     ) -> Result<PoolGpuList, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
@@ -117,8 +118,12 @@ impl Service {
     }
 
     /// Returns how many devices have left the quarantine.
-    pub async fn unquarantine(&self, user: User, device: DeviceRef) -> Result<usize, ServiceError> {
-        let edit = move |state: &mut PoolState, _: &PoolContext, _: WallTime| {
+    pub async fn unquarantine(
+        &self,
+        user: AuthenticatedUser,
+        device: DeviceRef,
+    ) -> Result<usize, ServiceError> {
+        let edit = move |state: &mut PoolState, _: &PoolHostContext, _: WallTime| {
             partitions::unquarantine(state, &user, device)
                 .map(|count| count as u64)
                 .map_err(|problem| vec![problem])

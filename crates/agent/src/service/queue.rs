@@ -13,33 +13,33 @@ use super::ServiceError;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The worker's end of a queued call.
-pub struct QueuedCall<T> {
+pub struct QueuedCallResponder<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Sender<T>,
 }
 
 /// The caller's end of a queued call.
-pub struct PendingAnswer<T> {
+pub struct QueuedCallReceiver<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Receiver<T>,
 }
 
-pub fn queued_call<T>() -> (QueuedCall<T>, PendingAnswer<T>) {
+pub fn queued_call<T>() -> (QueuedCallResponder<T>, QueuedCallReceiver<T>) {
     let is_decided = Arc::new(AtomicBool::new(false));
     let (sender, receiver) = oneshot::channel();
     (
-        QueuedCall {
+        QueuedCallResponder {
             is_decided: is_decided.clone(),
             answer: sender,
         },
-        PendingAnswer {
+        QueuedCallReceiver {
             is_decided,
             answer: receiver,
         },
     )
 }
 
-impl<T> QueuedCall<T> {
+impl<T> QueuedCallResponder<T> {
     /// Returns `None` if the caller has gone, or has been told that the daemon is busy.
     pub fn begin(self) -> Option<oneshot::Sender<T>> {
         let is_too_late = self.is_decided.swap(true, Ordering::SeqCst) || self.answer.is_closed();
@@ -47,7 +47,7 @@ impl<T> QueuedCall<T> {
     }
 }
 
-impl<T> PendingAnswer<T> {
+impl<T> QueuedCallReceiver<T> {
     pub async fn wait(self) -> Result<T, ServiceError> {
         self.wait_for_start(QUEUE_TIMEOUT).await
     }

@@ -7,7 +7,7 @@ use vgpuctl_api::request::{RequestList, RequestResource};
 use vgpuctl_core::model::RequestState;
 
 use crate::pool::requests::{self, RequestSpec};
-use crate::pool::{IdempotencyKey, PoolRequest, PoolSnapshot, User};
+use crate::pool::{AuthenticatedUser, IdempotencyKey, PoolRequest, PoolSnapshot};
 use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
@@ -15,7 +15,7 @@ use crate::view::request_resource;
 
 fn find_request(
     snapshot: &PoolSnapshot,
-    user: &User,
+    user: &AuthenticatedUser,
     id: u64,
 ) -> Result<RequestResource, ServiceError> {
     let request = requests::find(&snapshot.state, user, id).map_err(ServiceError::refusal)?;
@@ -27,7 +27,7 @@ impl Service {
     /// set.
     pub async fn requests(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         pool: Option<String>,
         with_ended: bool,
         limit: u32,
@@ -60,13 +60,17 @@ impl Service {
         .await
     }
 
-    pub async fn request(&self, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
+    pub async fn request(
+        &self,
+        user: &AuthenticatedUser,
+        id: u64,
+    ) -> Result<RequestResource, ServiceError> {
         find_request(&self.pool_snapshot().await?, user, id)
     }
 
     pub async fn create_request(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         key: Option<IdempotencyKey>,
         spec: RequestSpec,
     ) -> Result<RequestResource, ServiceError> {
@@ -85,7 +89,7 @@ impl Service {
 
     pub async fn set_priority(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         id: u64,
         priority: u32,
     ) -> Result<RequestResource, ServiceError> {
@@ -100,7 +104,7 @@ impl Service {
 
     pub async fn release_request(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         id: u64,
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
@@ -115,7 +119,7 @@ impl Service {
     async fn request_after(
         &self,
         committed: &PoolSnapshot,
-        user: &User,
+        user: &AuthenticatedUser,
         id: u64,
     ) -> Result<RequestResource, ServiceError> {
         let is_moving = |request: &PoolRequest| match (request.phase, &request.ending) {

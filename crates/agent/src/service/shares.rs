@@ -2,22 +2,23 @@
 
 use tokio::time::Instant;
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
-use vgpuctl_core::model::{HostUsers, ObjectName, ShareContainer, WallTime};
+use vgpuctl_core::model::{HostDeviceUsers, ObjectName, ShareContainer, WallTime};
 use vgpuctl_host::containers;
 
 use crate::pool::shares::{self, ShareSpec};
 use crate::pool::{
-    IdempotencyKey, Partition, PoolContext, PoolSnapshot, PoolState, User, partitions,
+    AuthenticatedUser, IdempotencyKey, Partition, PoolHostContext, PoolSnapshot, PoolState,
+    partitions,
 };
 use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
-use crate::service::{EngineAction, OperationProgress, Service, ServiceError};
+use crate::service::{EngineAction, PartitionOperationProgress, Service, ServiceError};
 use crate::view::share_resource;
 
 fn find_share(
     snapshot: &PoolSnapshot,
     running: &[ShareContainer],
-    user: &User,
+    user: &AuthenticatedUser,
     name: &ObjectName,
 ) -> Result<ShareResource, ServiceError> {
     let partition = snapshot
@@ -31,7 +32,11 @@ fn find_share(
 }
 
 impl Service {
-    pub async fn shares(&self, user: &User, pool: Option<&str>) -> Result<ShareList, ServiceError> {
+    pub async fn shares(
+        &self,
+        user: &AuthenticatedUser,
+        pool: Option<&str>,
+    ) -> Result<ShareList, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
         let listed = snapshot.state.partitions.values().filter(|partition| {
             user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
@@ -45,7 +50,7 @@ impl Service {
 
     pub async fn share(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         name: &ObjectName,
     ) -> Result<ShareResource, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
@@ -54,19 +59,19 @@ impl Service {
 
     pub async fn create_share(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         key: Option<IdempotencyKey>,
         spec: ShareSpec,
     ) -> Result<ShareResource, ServiceError> {
         let deadline = Instant::now() + CHANGE_TIMEOUT;
         let name = spec.name.clone();
         let caller = user.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
+        let create = move |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             shares::create(state, context, now, &caller, &spec)
         };
         let committed = self.create_named(key, &name, create).await?;
         if let Err(error) = self.await_outcome(&name, &committed).await {
-            let forget = move |state: &mut PoolState, _: &PoolContext, _: WallTime| {
+            let forget = move |state: &mut PoolState, _: &PoolHostContext, _: WallTime| {
                 if state
                     .partitions
                     .get(&name)
@@ -91,7 +96,7 @@ impl Service {
 
     pub async fn renew_share(
         &self,
-        user: &User,
+        user: &AuthenticatedUser,
         name: &ObjectName,
     ) -> Result<ShareResource, ServiceError> {
         let caller = user.clone();
@@ -112,19 +117,21 @@ impl Service {
     /// Removes a share, and returns it as removed or as still being removed.
     pub async fn remove_share(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         name: ObjectName,
         force: bool,
     ) -> Result<ShareResource, ServiceError> {
         let mut share = find_share(&self.pool_snapshot().await?, &[], &user, &name)?.removed();
         let edit = move |state: &mut PoolState,
-                         context: &PoolContext,
-                         usage: &HostUsers,
+                         context: &PoolHostContext,
+                         usage: &HostDeviceUsers,
                          name: &ObjectName| {
             shares::find(state, &user, name).map_err(|problem| vec![problem])?;
             partitions::remove(state, context, usage, &user, name, force)
         };
-        if self.commit_disruptive(name, edit).await?.completion == OperationProgress::InProgress {
+        if self.commit_disruptive(name, edit).await?.completion
+            == PartitionOperationProgress::InProgress
+        {
             share.state = ShareState::Removing;
         }
         Ok(share)

@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::watch;
-use vgpuctl_api::pool::PoolResource;
+use vgpuctl_api::pool::PoolSummary;
 use vgpuctl_api::share::ShareResource;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::Problem;
 use vgpuctl_host::Host;
 
-use crate::reconcile::RunReport;
+use crate::reconcile::ReconcileReport;
 
 /// The engine goes on observing for this long after a read. Prometheus forgets a series after as
 /// long.
@@ -18,7 +18,7 @@ const WATCH_PERIOD: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct HostSnapshot {
-    pub report: RunReport,
+    pub report: ReconcileReport,
     pub config: Config,
     pub hostname: String,
     /// The time is `None` until the first observation.
@@ -28,12 +28,12 @@ pub struct HostSnapshot {
     pub daemon_problems: Vec<Problem>,
     /// This problem kept the last pass over the pools from finishing.
     pub pool_stall: Option<Problem>,
-    pub pools: Vec<PoolResource>,
+    pub pools: Vec<PoolSummary>,
     pub shares: Vec<ShareResource>,
 }
 
 impl HostSnapshot {
-    pub fn new(host: &Host, config: &Config, report: RunReport, earlier: &Self) -> Self {
+    pub fn new(host: &Host, config: &Config, report: ReconcileReport, earlier: &Self) -> Self {
         Self {
             observed_at: if report.observed.paused {
                 earlier.observed_at
@@ -50,12 +50,12 @@ impl HostSnapshot {
 }
 
 #[derive(Default)]
-pub struct SnapshotCache {
+pub struct HostSnapshotCache {
     snapshot: watch::Sender<Arc<HostSnapshot>>,
     last_read: Mutex<Option<Instant>>,
 }
 
-impl SnapshotCache {
+impl HostSnapshotCache {
     pub fn publish(&self, snapshot: Arc<HostSnapshot>) {
         self.snapshot.send_replace(snapshot);
     }

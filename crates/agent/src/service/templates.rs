@@ -3,7 +3,7 @@
 use vgpuctl_core::model::ObjectName;
 
 use crate::pool::templates::{self, RequestTemplate};
-use crate::pool::{IdempotencyKey, User};
+use crate::pool::{AuthenticatedUser, IdempotencyKey};
 use crate::service::{Service, ServiceError};
 
 impl Service {
@@ -20,7 +20,7 @@ impl Service {
 
     pub async fn create_template(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         key: Option<IdempotencyKey>,
         template: RequestTemplate,
     ) -> Result<(), ServiceError> {
@@ -35,7 +35,7 @@ impl Service {
 
     pub async fn update_template(
         &self,
-        user: User,
+        user: AuthenticatedUser,
         template: RequestTemplate,
     ) -> Result<(), ServiceError> {
         self.commit(move |state, _, _| {
@@ -45,7 +45,11 @@ impl Service {
         .map(drop)
     }
 
-    pub async fn delete_template(&self, user: User, name: ObjectName) -> Result<(), ServiceError> {
+    pub async fn delete_template(
+        &self,
+        user: AuthenticatedUser,
+        name: ObjectName,
+    ) -> Result<(), ServiceError> {
         self.commit(move |state, _, _| {
             templates::delete(state, &user, &name).map_err(|problem| vec![problem])
         })

@@ -2,11 +2,11 @@
 
 use vgpuctl_api::plan::{GpuPlan, HostPlan};
 
-use crate::reconcile::{GpuReport, RunReport};
+use crate::reconcile::{GpuReconcileReport, ReconcileReport};
 
-impl From<&RunReport> for HostPlan {
-    fn from(report: &RunReport) -> Self {
-        let gpu_plan = |gpu: &GpuReport| GpuPlan {
+impl From<&ReconcileReport> for HostPlan {
+    fn from(report: &ReconcileReport) -> Self {
+        let gpu_plan = |gpu: &GpuReconcileReport| GpuPlan {
             pci_address: gpu.pci_address,
             model: gpu.model.clone(),
             state: gpu.state,
@@ -26,9 +26,9 @@ impl From<&RunReport> for HostPlan {
     }
 }
 
-impl From<HostPlan> for RunReport {
+impl From<HostPlan> for ReconcileReport {
     fn from(plan: HostPlan) -> Self {
-        let gpu_report = |gpu: GpuPlan| GpuReport {
+        let gpu_report = |gpu: GpuPlan| GpuReconcileReport {
             model: gpu.model,
             definition: gpu.definition,
             shadows: gpu.shadows,
@@ -36,7 +36,7 @@ impl From<HostPlan> for RunReport {
             steps: gpu.steps,
             blocked_steps: gpu.blocked_steps,
             problems: gpu.problems,
-            ..GpuReport::new(gpu.pci_address, gpu.state)
+            ..GpuReconcileReport::new(gpu.pci_address, gpu.state)
         };
         Self {
             changed: plan.changed,

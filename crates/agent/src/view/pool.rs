@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strum::VariantArray;
 use vgpuctl_api::pool::{
-    DeviceResource, OfferedVgpuType, PoolGpu, PoolGpuList, PoolResource, QuarantinedDevice,
+    DeviceResource, OfferedVgpuType, PoolGpu, PoolGpuList, PoolSummary, QuarantinedDevice,
     QuotaResource,
 };
 use vgpuctl_core::capacity::GpuCapacity;
@@ -12,11 +12,12 @@ use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{DeviceRef, DeviceUseState, RequestState};
 
 use crate::pool::{
-    PartitionState, PoolContext, PoolDevice, PoolDeviceKind, PoolInventory, PoolSnapshot, User,
+    AuthenticatedUser, PartitionState, PoolDevice, PoolDeviceKind, PoolHostContext, PoolInventory,
+    PoolSnapshot,
 };
-use crate::reconcile::GpuReport;
+use crate::reconcile::GpuReconcileReport;
 
-pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolResource> {
+pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolSummary> {
     snapshot
         .context
         .pools
@@ -25,7 +26,7 @@ pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolResource> {
         .collect()
 }
 
-fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
+fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolSummary {
     let pool_state = &snapshot.state;
     let context = &snapshot.context;
     let partitions = || {
@@ -44,7 +45,7 @@ fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
         .gpus_of(&pool.name)
         .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
     let quota = pool.quota;
-    PoolResource {
+    PoolSummary {
         name: pool.name.clone(),
         gpus: context
             .gpus_of(&pool.name)
@@ -83,7 +84,7 @@ fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
     }
 }
 
-pub fn device_resource(device: &PoolDevice, context: &PoolContext) -> DeviceResource {
+pub fn device_resource(device: &PoolDevice, context: &PoolHostContext) -> DeviceResource {
     let usage = context.use_of(device);
     let is_mdev =
         device.form == PoolDeviceKind::Vgpu && device.device_ref() == DeviceRef::Mdev(device.uuid);
@@ -109,11 +110,11 @@ pub fn device_resource(device: &PoolDevice, context: &PoolContext) -> DeviceReso
 pub fn device_attributes<'a>(
     pools: impl Iterator<Item = &'a PoolConfig>,
     snapshot: &PoolSnapshot,
-    user: &User,
+    user: &AuthenticatedUser,
 ) -> PoolGpuList {
     let of_pool = |pool: &PoolConfig| {
         let capacities = PoolInventory::of(pool, &snapshot.state, &snapshot.context).capacities;
-        let capacity = |gpu_report: &GpuReport| {
+        let capacity = |gpu_report: &GpuReconcileReport| {
             capacities
                 .iter()
                 .find(|capacity| capacity.address == gpu_report.pci_address)
@@ -131,10 +132,10 @@ pub fn device_attributes<'a>(
 
 fn pool_gpu(
     pool: &PoolConfig,
-    gpu_report: &GpuReport,
+    gpu_report: &GpuReconcileReport,
     capacity: Option<&GpuCapacity>,
     snapshot: &PoolSnapshot,
-    user: &User,
+    user: &AuthenticatedUser,
 ) -> PoolGpu {
     let pool_state = &snapshot.state;
     let context = &snapshot.context;

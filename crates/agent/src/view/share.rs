@@ -11,17 +11,17 @@ use vgpuctl_core::model::{
 
 use crate::pool::shares::{self, Share};
 use crate::pool::{
-    Partition, PartitionState, PoolContext, PoolDevice, PoolDeviceKind, PoolSnapshot,
+    Partition, PartitionState, PoolDevice, PoolDeviceKind, PoolHostContext, PoolSnapshot,
 };
 
 /// A share that has its device.
-struct PlacedShare<'a> {
+struct ShareWithDevice<'a> {
     share: &'a Share,
     device: &'a PoolDevice,
-    context: &'a PoolContext,
+    context: &'a PoolHostContext,
 }
 
-impl PlacedShare<'_> {
+impl ShareWithDevice<'_> {
     fn mechanism(&self) -> Option<ShareMechanism> {
         self.context
             .published_shares
@@ -184,7 +184,7 @@ pub fn share_resource(
     let Some(device) = partition.devices.first() else {
         return Some(resource);
     };
-    let placed = PlacedShare {
+    let placed = ShareWithDevice {
         share,
         device,
         context,

@@ -1,14 +1,14 @@
 //! Makes the JSON of `status`.
 
-use vgpuctl_api::pool::PoolResource;
+use vgpuctl_api::pool::PoolSummary;
 use vgpuctl_api::status::{GpuStatus, HostStatus, PassthroughUsers, VgpuStatus};
 use vgpuctl_core::model::{DeviceUse, Problem};
 
-use crate::reconcile::{GpuReport, RunReport};
+use crate::reconcile::{GpuReconcileReport, ReconcileReport};
 
 pub fn host_status(
-    report: &RunReport,
-    pools: &[PoolResource],
+    report: &ReconcileReport,
+    pools: &[PoolSummary],
     more_problems: &[Problem],
 ) -> HostStatus {
     let gpus = report
@@ -24,7 +24,7 @@ pub fn host_status(
     }
 }
 
-pub fn gpu_status(gpu_report: &GpuReport, report: &RunReport) -> GpuStatus {
+pub fn gpu_status(gpu_report: &GpuReconcileReport, report: &ReconcileReport) -> GpuStatus {
     let gpu = gpu_report.observed.gpu.as_ref();
     let cordoned = report.observed.cordoned.contains(&gpu_report.pci_address);
     let vgpus = gpu.into_iter().flat_map(|gpu| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{GpuCapacity, PlaceableTypes};
-use crate::model::{Gpu, MigProfile, TypeCatalogue, VgpuType, VgpuTypeId};
+use crate::model::{MigProfile, ObservedGpu, TypeCatalogue, VgpuType, VgpuTypeId};
 use crate::plan::slots;
 
 fn count(items: impl Iterator) -> u32 {
@@ -12,7 +12,7 @@ fn count(items: impl Iterator) -> u32 {
 
 /// Counts how many more of `wanted` fit beside the `existing` devices, each of which is a type and its start.
 fn room_beside(
-    gpu: &Gpu,
+    gpu: &ObservedGpu,
     types: PlaceableTypes,
     existing: impl Iterator<Item = (VgpuTypeId, Option<u32>)>,
     wanted: &VgpuTypeId,
@@ -30,7 +30,7 @@ fn room_beside(
         .map_or(0, |index| capacity.capacity(index))
 }
 
-pub fn room_for_profile(gpu: &Gpu, catalogue: &TypeCatalogue, profile: &MigProfile) -> u32 {
+pub fn room_for_profile(gpu: &ObservedGpu, catalogue: &TypeCatalogue, profile: &MigProfile) -> u32 {
     if !gpu.mig_mode && !gpu.vgpus.is_empty() {
         return 0;
     }
@@ -46,7 +46,7 @@ pub fn room_for_profile(gpu: &Gpu, catalogue: &TypeCatalogue, profile: &MigProfi
 
 /// Counts how many more vGPUs of a type fit. The driver's `available_instances` cannot tell this: it is 0 or 1 on each
 /// VF, and too low in mixed-size mode.
-pub fn room_for_type(gpu: &Gpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType) -> u32 {
+pub fn room_for_type(gpu: &ObservedGpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType) -> u32 {
     if !gpu.capabilities.has_size_rules {
         return gpu.available.get(&vgpu_type.id).copied().unwrap_or(0);
     }
@@ -78,7 +78,7 @@ pub fn room_for_type(gpu: &Gpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType)
     }
 }
 
-fn room_for_time_sliced(gpu: &Gpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType) -> u32 {
+fn room_for_time_sliced(gpu: &ObservedGpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType) -> u32 {
     // A vGPU whose slot is not known may be in any, so the best packing counts.
     if gpu.mixed_size && gpu.vgpus.iter().any(|live| live.start.is_none()) {
         let mut types: Vec<&VgpuType> = gpu

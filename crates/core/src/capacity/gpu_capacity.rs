@@ -8,7 +8,7 @@ use crate::model::{MigProfile, PciAddress, SliceRange, VgpuTypeId};
 
 /// A device or an empty MIG instance, and the slices that it covers.
 #[derive(Clone, Copy, Debug)]
-struct OccupiedPlace {
+struct OccupiedSlices {
     /// This is the index of the scheduler's hold that has the place. A place without one is never freed.
     hold_index: Option<usize>,
     /// The type is `None` for a MIG instance with no vGPU, which the next vGPU of its profile gets.
@@ -31,7 +31,7 @@ pub struct GpuCapacity {
     pub mig_mode: bool,
     /// The GPU has VFs for this many vGPUs.
     pub max_vgpus: u32,
-    occupied: Vec<OccupiedPlace>,
+    occupied: Vec<OccupiedSlices>,
 }
 
 impl GpuCapacity {
@@ -55,7 +55,7 @@ impl GpuCapacity {
         self.occupied.retain(|place| {
             place.type_index.is_some() || (place.profile, place.start) != (profile, start)
         });
-        self.occupied.push(OccupiedPlace {
+        self.occupied.push(OccupiedSlices {
             hold_index,
             type_index: Some(type_index),
             profile,
@@ -85,7 +85,7 @@ impl GpuCapacity {
                 unplaced.start = start;
                 unplaced.mask = mask;
             }
-            None => self.occupied.push(OccupiedPlace {
+            None => self.occupied.push(OccupiedSlices {
                 hold_index: None,
                 type_index: None,
                 profile,

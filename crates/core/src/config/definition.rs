@@ -8,9 +8,9 @@ use uuid::Uuid;
 
 use super::reader::{CheckedTable, ConfigReader, TomlItem};
 use crate::model::{
-    Glob, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, Located, MigDeviceName, Problem,
-    ProblemCode, SchedulerPolicy, VfIndex, VfSpec, VgpuParams, VgpuScheduler, VgpuSpec,
-    VgpuTypeRef, closest_match, comma_separated,
+    Glob, GpuDefinition, GpuMatcher, GpuSelector, GpuVgpusSpec, LayoutSpec, MigDeviceName, Problem,
+    ProblemCode, VfIndex, VfSpec, VgpuParams, VgpuSchedulerPolicy, VgpuSchedulerSettings,
+    VgpuTypeRef, WithConfigLocation, closest_match, comma_separated,
 };
 
 const MAX_COUNT: u32 = 256;
@@ -228,8 +228,8 @@ fn read_layout_spec<'a>(
     }
     let vgpus = match (specs.pop(), &mig_devices) {
         (Some(vgpus), _) => vgpus?,
-        (None, Some(mig)) => Located {
-            value: VgpuSpec::Counts(Vec::new()),
+        (None, Some(mig)) => WithConfigLocation {
+            value: GpuVgpusSpec::Counts(Vec::new()),
             location: mig.location.clone(),
         },
         (None, None) => {
@@ -260,22 +260,24 @@ fn read_form<'a>(
     reader: &mut ConfigReader<'a>,
     form: TomlItem<'a>,
     keys: &CheckedTable<'a>,
-) -> Option<Located<VgpuSpec>> {
+) -> Option<WithConfigLocation<GpuVgpusSpec>> {
     let spec = match form.key {
-        "virtual_functions" => VgpuSpec::OnVfs(read_vfs(reader, form)),
-        "vgpus" => VgpuSpec::Counts(read_counts(reader, form, "{ \"A100D-40C\" = 2 }", |name| {
-            Ok(VgpuTypeRef::new(name))
-        })),
+        "virtual_functions" => GpuVgpusSpec::OnVfs(read_vfs(reader, form)),
+        "vgpus" => {
+            GpuVgpusSpec::Counts(read_counts(reader, form, "{ \"A100D-40C\" = 2 }", |name| {
+                Ok(VgpuTypeRef::new(name))
+            }))
+        }
         "equal_vgpus" => {
             let series = keys
                 .get_or_mistyped("series")
                 .and_then(|item| reader.parsed(item, "write Q, C, B or A", str::parse));
-            VgpuSpec::Equal {
+            GpuVgpusSpec::Equal {
                 count: reader.number(form, 1..=MAX_COUNT)?,
                 series,
             }
         }
-        "passthrough" => VgpuSpec::Passthrough,
+        "passthrough" => GpuVgpusSpec::Passthrough,
         _ => return None,
     };
     Some(reader.locate(form, spec))
@@ -286,8 +288,8 @@ fn read_counts<'a, T: PartialEq>(
     item: TomlItem<'a>,
     example: &str,
     parse: impl Fn(&str) -> Result<T, String>,
-) -> Vec<(Located<T>, u32)> {
-    let mut counts: Vec<(Located<T>, u32)> = Vec::new();
+) -> Vec<(WithConfigLocation<T>, u32)> {
+    let mut counts: Vec<(WithConfigLocation<T>, u32)> = Vec::new();
     for (name, span, value) in reader.named_entries(item, example) {
         let count = reader.number(value, 0..=MAX_COUNT);
         match parse(&name) {
@@ -307,7 +309,7 @@ fn read_counts<'a, T: PartialEq>(
             }
             Ok(value) => {
                 if let Some(count) = count {
-                    let name = Located {
+                    let name = WithConfigLocation {
                         value,
                         location: reader.location(span),
                     };
@@ -449,12 +451,14 @@ fn read_params<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> VgpuPar
 fn read_scheduler<'a>(
     reader: &mut ConfigReader<'a>,
     item: TomlItem<'a>,
-) -> Option<Located<VgpuScheduler>> {
+) -> Option<WithConfigLocation<VgpuSchedulerSettings>> {
     let keys = reader.table(item, &["policy", "time_slice_ms"])?;
     let time_slice_ms = keys
         .get_or_mistyped("time_slice_ms")
         .and_then(|item| reader.number(item, 1..=30));
-    let names = SchedulerPolicy::VARIANTS.iter().map(|policy| policy.name());
+    let names = VgpuSchedulerPolicy::VARIANTS
+        .iter()
+        .map(|policy| policy.name());
     let choices = format!("set `policy` to one of {}", comma_separated(names.clone()));
     let Some(policy_item) = keys.get_or_mistyped("policy") else {
         reader.note(
@@ -467,7 +471,7 @@ fn read_scheduler<'a>(
     };
     let text = reader.identifier(policy_item)?;
     let spelled = text.to_ascii_lowercase().replace([' ', '_'], "-");
-    let Some(policy) = SchedulerPolicy::VARIANTS
+    let Some(policy) = VgpuSchedulerPolicy::VARIANTS
         .iter()
         .copied()
         .find(|policy| policy.name() == spelled)
@@ -484,7 +488,7 @@ fn read_scheduler<'a>(
     };
     Some(reader.locate(
         item,
-        VgpuScheduler {
+        VgpuSchedulerSettings {
             policy,
             time_slice_ms,
         },
@@ -494,7 +498,7 @@ fn read_scheduler<'a>(
 /// Marks definitions that repeat a UUID as invalid. A UUID may recur only in definitions that replace one another or
 /// are for different hosts.
 pub fn refuse_repeated_uuids(definitions: &mut [GpuDefinition]) {
-    let mut uses: BTreeMap<Uuid, Vec<(usize, Located<Uuid>)>> = BTreeMap::new();
+    let mut uses: BTreeMap<Uuid, Vec<(usize, WithConfigLocation<Uuid>)>> = BTreeMap::new();
     for (index, definition) in definitions.iter().enumerate() {
         for uuid in definition.spec.iter().flatten().flat_map(LayoutSpec::uuids) {
             let places = uses.entry(uuid.value).or_default();
@@ -511,7 +515,7 @@ pub fn refuse_repeated_uuids(definitions: &mut [GpuDefinition]) {
     }
     for places in uses.values() {
         for (position, (second, repeated)) in places.iter().enumerate() {
-            let clashes = |(first, _): &&(usize, Located<Uuid>)| {
+            let clashes = |(first, _): &&(usize, WithConfigLocation<Uuid>)| {
                 let one = &definitions[*first];
                 let other = &definitions[*second];
                 let are_for_two_gpus = matches!((&one.selector, &other.selector), (GpuSelector::Address(a), GpuSelector::Address(b)) if a != b);

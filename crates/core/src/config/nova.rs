@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::reader::{CheckedTable, ConfigReader, TomlItem};
 use super::values::{read_command, read_duration, read_path};
-use crate::model::{Located, ProblemCode, ResourceClass, VgpuTypeRef};
+use crate::model::{ProblemCode, ResourceClass, VgpuTypeRef, WithConfigLocation};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NovaSettings {
     pub release: Option<NovaRelease>,
     pub node: Option<String>,
     /// If several entries name one type, the last counts.
-    pub classes: Vec<(Located<VgpuTypeRef>, ResourceClass)>,
+    pub classes: Vec<(WithConfigLocation<VgpuTypeRef>, ResourceClass)>,
     pub live_migratable: bool,
     pub config_file: Option<String>,
     pub provider_config_file: Option<String>,
@@ -21,12 +21,12 @@ pub struct NovaSettings {
     pub on_change: Vec<String>,
     on_change_deadline: Option<Duration>,
     pub flavor_defaults: FlavorSettings,
-    pub flavors: Vec<(Located<VgpuTypeRef>, FlavorSettings)>,
+    pub flavors: Vec<(WithConfigLocation<VgpuTypeRef>, FlavorSettings)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FlavorSettings {
-    pub name: Option<Located<String>>,
+    pub name: Option<WithConfigLocation<String>>,
     pub ram: Option<u32>,
     pub vcpus: Option<u32>,
     pub disk: Option<u32>,
@@ -182,7 +182,7 @@ impl NovaSettings {
             };
             match text.parse() {
                 Ok(class) => self.classes.push((
-                    Located {
+                    WithConfigLocation {
                         value: VgpuTypeRef::new(&name),
                         location: reader.location(span),
                     },

@@ -11,8 +11,8 @@ use super::definition::{read_address, read_matcher};
 use super::reader::{CheckedTable, ConfigReader, MAX_ENTRIES, TomlItem};
 use super::values::read_command;
 use crate::model::{
-    ConfigLocation, GpuSelector, Located, ObjectName, ProblemCode, SharePolicy, VgpuType,
-    VgpuTypeRef, xgpu_only_problem,
+    ConfigLocation, GpuSelector, ObjectName, ProblemCode, SharePolicy, VgpuType, VgpuTypeRef,
+    WithConfigLocation, xgpu_only_problem,
 };
 
 pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
@@ -58,7 +58,7 @@ pub struct PoolConfig {
     pub evictors: Vec<LocalAccount>,
     pub evicting_clients: Vec<String>,
     /// The pool offers these types, or every type if the list is empty.
-    pub types: Vec<Located<VgpuTypeRef>>,
+    pub types: Vec<WithConfigLocation<VgpuTypeRef>>,
     pub mixed_sizes: bool,
     pub quota: UserQuota,
     pub grace: Duration,

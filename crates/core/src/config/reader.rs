@@ -9,8 +9,8 @@ use toml::de::{DeTable, DeValue};
 use super::text::{NOT_UTF8_REMEDY, remedy_for_odd_character};
 use super::values::read_duration;
 use crate::model::{
-    ConfigLocation, Located, Problem, ProblemCode, VgpuTypeRef, closest_match, comma_separated,
-    is_control_character, pasted_identifier,
+    ConfigLocation, Problem, ProblemCode, VgpuTypeRef, WithConfigLocation, closest_match,
+    comma_separated, is_control_character, pasted_identifier,
 };
 
 const MAX_TEXT_BYTES: usize = 256;
@@ -145,8 +145,8 @@ impl<'a> ConfigReader<'a> {
         }
     }
 
-    pub fn locate<T>(&self, item: TomlItem<'_>, value: T) -> Located<T> {
-        Located {
+    pub fn locate<T>(&self, item: TomlItem<'_>, value: T) -> WithConfigLocation<T> {
+        WithConfigLocation {
             value,
             location: self.location(item.span()),
         }
@@ -387,7 +387,7 @@ impl<'a> ConfigReader<'a> {
         self.one_line(item, text)
     }
 
-    pub fn type_ref(&mut self, item: TomlItem<'a>) -> Option<Located<VgpuTypeRef>> {
+    pub fn type_ref(&mut self, item: TomlItem<'a>) -> Option<WithConfigLocation<VgpuTypeRef>> {
         let text = self.identifier(item)?;
         Some(self.locate(item, VgpuTypeRef::new(&text)))
     }

@@ -104,12 +104,12 @@ impl fmt::Display for VfIndex {
 
 /// The PCI vendor and device ids of a card. They are displayed as `10de:20b5`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceId {
+pub struct PciDeviceId {
     pub vendor: u16,
     pub device: u16,
 }
 
-impl DeviceId {
+impl PciDeviceId {
     pub const NVIDIA: u16 = 0x10de;
 
     pub fn is_nvidia(self) -> bool {
@@ -117,7 +117,7 @@ impl DeviceId {
     }
 }
 
-impl fmt::Display for DeviceId {
+impl fmt::Display for PciDeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:04x}:{:04x}", self.vendor, self.device)
     }
@@ -125,7 +125,7 @@ impl fmt::Display for DeviceId {
 
 /// The parser takes the spellings of lspci (`[10de:20b5]`), sysfs (`0x10de:0x20b5`) and nvidia-smi
 /// (`0x20B510DE`, device first).
-impl FromStr for DeviceId {
+impl FromStr for PciDeviceId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -150,7 +150,7 @@ impl FromStr for DeviceId {
         parse().ok_or_else(|| format!("{text:?} is not a vendor and device id such as 10de:20b5"))
     }
 }
-super::serde_as_text!(DeviceId);
+super::serde_as_text!(PciDeviceId);
 
 #[cfg(test)]
 mod tests {
@@ -204,11 +204,11 @@ mod tests {
     fn every_tool_s_spelling_of_a_device_id_is_read() {
         for text in ["10de:20b5", "[10DE:20B5]", "0x10de:0x20b5", "0x20B510DE"] {
             assert_eq!(
-                text.parse::<DeviceId>().unwrap().to_string(),
+                text.parse::<PciDeviceId>().unwrap().to_string(),
                 "10de:20b5",
                 "{text}"
             );
         }
-        assert!("20b5".parse::<DeviceId>().is_err());
+        assert!("20b5".parse::<PciDeviceId>().is_err());
     }
 }

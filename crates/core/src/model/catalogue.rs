@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{MigProfileName, SchedulerPolicy, SliceRange, VgpuTypeId, VgpuTypeRef};
+use super::{MigProfileName, SliceRange, VgpuSchedulerPolicy, VgpuTypeId, VgpuTypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TypeCatalogue {
@@ -17,7 +17,7 @@ pub struct TypeCatalogue {
     pub mixes_series: bool,
     /// The GPU has a mixed-size mode.
     pub mixes_sizes: bool,
-    pub scheduler: Option<SchedulerLimits>,
+    pub scheduler: Option<VgpuSchedulerLimits>,
     pub types: Vec<VgpuType>,
     /// The list is empty on a MIG-capable GPU whose driver lists profiles only while MIG mode is on.
     pub profiles: Vec<MigProfile>,
@@ -222,8 +222,8 @@ impl MigProfile {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SchedulerLimits {
-    pub policies: Vec<SchedulerPolicy>,
+pub struct VgpuSchedulerLimits {
+    pub policies: Vec<VgpuSchedulerPolicy>,
     pub min_time_slice_ms: u32,
     pub max_time_slice_ms: u32,
 }

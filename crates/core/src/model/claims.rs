@@ -89,7 +89,7 @@ impl fmt::Display for Claim {
 
 /// The reason why some claims are not known. Every device counts as claimed meanwhile.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum UnknownClaims {
+pub enum UnknownClaimsReason {
     /// A file or directory cannot be read. The text has its path and the cause.
     Unreadable(String),
     /// A directory that should exist is absent, or is not the one that was read before.
@@ -100,7 +100,7 @@ pub enum UnknownClaims {
     },
 }
 
-impl UnknownClaims {
+impl UnknownClaimsReason {
     pub fn remedy(&self) -> String {
         match self {
             Self::Unreadable(_) => "run as root, or mend that path".to_owned(),
@@ -121,7 +121,7 @@ impl UnknownClaims {
     }
 }
 
-impl fmt::Display for UnknownClaims {
+impl fmt::Display for UnknownClaimsReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unreadable(cause) => write!(f, "domains cannot be read: {cause}"),
@@ -143,7 +143,7 @@ pub struct HostClaims {
     by_device: BTreeMap<DeviceRef, Vec<usize>>,
     /// These are the positions in `all` of the claims that may have a vGPU created on each parent.
     by_parent: BTreeMap<PciAddress, Vec<usize>>,
-    pub unknown: Vec<UnknownClaims>,
+    pub unknown: Vec<UnknownClaimsReason>,
     /// These snapshots cannot be read. Each text has the cause too.
     pub unreadable_snapshots: Vec<String>,
 }

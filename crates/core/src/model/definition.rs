@@ -1,19 +1,19 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    ConfigLocation, DeviceId, Gpu, MigDeviceName, PciAddress, PoolLayout, Problem, VfIndex,
-    VgpuParams, VgpuScheduler, VgpuSeries, VgpuTypeRef,
+    ConfigLocation, MigDeviceName, ObservedGpu, PciAddress, PciDeviceId, PoolLayout, Problem,
+    VfIndex, VgpuParams, VgpuSchedulerSettings, VgpuSeries, VgpuTypeRef,
 };
 
 /// A value, and where the config has it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Located<T> {
+pub struct WithConfigLocation<T> {
     pub value: T,
     pub location: ConfigLocation,
 }
 
 /// Names from the config, each with a count, in the order written.
-pub type LocatedCounts<T> = Vec<(Located<T>, u32)>;
+pub type LocatedCounts<T> = Vec<(WithConfigLocation<T>, u32)>;
 
 /// A shell-style pattern, matched in any case.
 #[derive(Clone, Debug)]
@@ -77,15 +77,15 @@ impl std::fmt::Display for Glob {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuMatcher {
     pub model: Option<Glob>,
-    pub device_id: Option<DeviceId>,
-    pub subsystem_id: Option<DeviceId>,
+    pub device_id: Option<PciDeviceId>,
+    pub subsystem_id: Option<PciDeviceId>,
     pub mig_capable: Option<bool>,
     /// The GPU's driver must offer this vGPU type.
     pub offers: Option<VgpuTypeRef>,
 }
 
 impl GpuMatcher {
-    pub fn matches(&self, gpu: &Gpu) -> bool {
+    pub fn matches(&self, gpu: &ObservedGpu) -> bool {
         let catalogue = gpu.catalogue.as_ref();
         self.matches_ids(gpu)
             && self
@@ -101,14 +101,14 @@ impl GpuMatcher {
     }
 
     /// Says whether a match depends on something that the GPU's driver has not told yet.
-    pub fn awaits_driver(&self, gpu: &Gpu) -> bool {
+    pub fn awaits_driver(&self, gpu: &ObservedGpu) -> bool {
         let lacks_model = self.model.is_some() && gpu.model.is_none();
         let lacks_capabilities = self.mig_capable.is_some() && gpu.catalogue.is_none();
         let lacks_types = self.offers.is_some() && (gpu.catalogue.is_none() || gpu.lacks_types());
         self.matches_ids(gpu) && (lacks_model || lacks_capabilities || lacks_types)
     }
 
-    fn matches_ids(&self, gpu: &Gpu) -> bool {
+    fn matches_ids(&self, gpu: &ObservedGpu) -> bool {
         self.device_id
             .map_or(gpu.can_be_partitioned(), |id| id == gpu.id)
             && self
@@ -137,14 +137,14 @@ pub struct GpuDefinition {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayoutSpec {
-    pub vgpus: Located<VgpuSpec>,
-    pub mig_devices: Option<Located<LocatedCounts<MigDeviceName>>>,
-    pub params: Option<Located<VgpuParams>>,
-    pub scheduler: Option<Located<VgpuScheduler>>,
+    pub vgpus: WithConfigLocation<GpuVgpusSpec>,
+    pub mig_devices: Option<WithConfigLocation<LocatedCounts<MigDeviceName>>>,
+    pub params: Option<WithConfigLocation<VgpuParams>>,
+    pub scheduler: Option<WithConfigLocation<VgpuSchedulerSettings>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum VgpuSpec {
+pub enum GpuVgpusSpec {
     OnVfs(Vec<VfSpec>),
     Counts(LocatedCounts<VgpuTypeRef>),
     Equal {
@@ -157,20 +157,20 @@ pub enum VgpuSpec {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VfSpec {
-    pub index: Located<VfIndex>,
-    pub type_ref: Located<VgpuTypeRef>,
-    pub uuid: Option<Located<uuid::Uuid>>,
+    pub index: WithConfigLocation<VfIndex>,
+    pub type_ref: WithConfigLocation<VgpuTypeRef>,
+    pub uuid: Option<WithConfigLocation<uuid::Uuid>>,
     pub params: Option<VgpuParams>,
 }
 
 impl LayoutSpec {
     pub fn is_pooled(&self) -> bool {
-        matches!(self.vgpus.value, VgpuSpec::Pooled(_))
+        matches!(self.vgpus.value, GpuVgpusSpec::Pooled(_))
     }
 
-    pub fn uuids(&self) -> Vec<&Located<uuid::Uuid>> {
+    pub fn uuids(&self) -> Vec<&WithConfigLocation<uuid::Uuid>> {
         match &self.vgpus.value {
-            VgpuSpec::OnVfs(entries) => entries
+            GpuVgpusSpec::OnVfs(entries) => entries
                 .iter()
                 .filter_map(|entry| entry.uuid.as_ref())
                 .collect(),

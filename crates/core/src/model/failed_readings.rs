@@ -2,11 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gpu, GpuRecord, Layout, NvmlUnavailable, Problem, ProblemCode, TypeCatalogue, Vgpu};
+use super::{
+    GpuRecord, Layout, NvmlUnavailableReason, ObservedGpu, Problem, ProblemCode, TypeCatalogue,
+    Vgpu,
+};
 
 /// NVML's error for each reading that failed. A GPU is served without these.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FailedReadings {
+pub struct FailedNvmlReadings {
     /// This error is for the card's name, memory and types. The GPU counts as without NVML unless its record has them.
     pub description: Option<String>,
     /// This error is for what the types allow: their slots and maxima, mixing, and the scheduler's limits.
@@ -17,7 +20,7 @@ pub struct FailedReadings {
     pub active_vgpus: Option<String>,
 }
 
-impl Gpu {
+impl ObservedGpu {
     /// Takes from the record what NVML failed to tell.
     pub fn fill_in_failed_readings(&mut self, record: &GpuRecord) {
         if self.failed_readings.description.is_some() {
@@ -58,7 +61,10 @@ impl Gpu {
         if recorded.vgpu_host {
             self.cuda = None;
         }
-        if matches!(self.nvml_unavailable, Some(NvmlUnavailable::Failed(_))) {
+        if matches!(
+            self.nvml_unavailable,
+            Some(NvmlUnavailableReason::Failed(_))
+        ) {
             self.nvml_unavailable = None;
         }
     }
@@ -81,7 +87,10 @@ impl Gpu {
 
     pub fn failed_reading_warnings(&self) -> Vec<Problem> {
         // Such a GPU has a graver problem, which names the cause.
-        if matches!(self.nvml_unavailable, Some(NvmlUnavailable::Failed(_))) {
+        if matches!(
+            self.nvml_unavailable,
+            Some(NvmlUnavailableReason::Failed(_))
+        ) {
             return Vec::new();
         }
         let uses_record = "what was last known counts";

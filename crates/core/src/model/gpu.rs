@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    DeviceId, DeviceRef, FailedReadings, GpuPart, HostProcess, MigInstance, PciAddress,
-    ShareContainer, TypeCatalogue, VfIndex, VgpuParams, VgpuScheduler, VgpuTypeId,
+    DeviceRef, FailedNvmlReadings, GpuDeviceOrInstance, HostProcess, MigInstance, PciAddress,
+    PciDeviceId, ShareContainer, TypeCatalogue, VfIndex, VgpuParams, VgpuSchedulerSettings,
+    VgpuTypeId,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -21,11 +22,11 @@ pub fn is_vfio_driver(name: &str) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gpu {
+pub struct ObservedGpu {
     pub address: PciAddress,
-    pub id: DeviceId,
+    pub id: PciDeviceId,
     /// The subsystem id tells apart cards with one chip, such as the A2 and the A16.
-    pub subsystem_id: Option<DeviceId>,
+    pub subsystem_id: Option<PciDeviceId>,
     /// A `match` goes by this name. For NVIDIA it is the driver's name for the card.
     pub model: Option<String>,
     /// This name comes from udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.
@@ -53,14 +54,14 @@ pub struct Gpu {
     pub mixed_size: bool,
     /// The driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
     pub assigns_slots_late: bool,
-    pub scheduler: Option<VgpuScheduler>,
+    pub scheduler: Option<VgpuSchedulerSettings>,
     pub vgpus: Vec<LiveVgpu>,
     /// This is `available_instances` by type, for a GPU that is itself the mdev parent.
     pub available: BTreeMap<VgpuTypeId, u32>,
     /// These are the CUDA processes on the GPU, in any MIG instance or none, and the containers with a share of it.
     pub processes: Vec<HostProcess>,
     /// The value is `None` under the vGPU host driver, which runs no CUDA.
-    pub cuda: Option<CudaInfo>,
+    pub cuda: Option<GpuCudaDetails>,
     /// The driver asks for this recovery, by NVML's numbers, of which 0 is none. The value is `None` if it does not say.
     pub recovery_action: Option<u32>,
     /// The GPU does not answer on the PCI bus, or the driver has given it up as lost.
@@ -69,9 +70,9 @@ pub struct Gpu {
     pub nvlink: Option<bool>,
     /// The driver keeps the GPU initialised while it has no client. The value is `None` if the driver does not say.
     pub persistence_mode: Option<bool>,
-    pub failed_readings: FailedReadings,
+    pub failed_readings: FailedNvmlReadings,
     /// This says why the modes and MIG instances could not be read, if they could not.
-    pub nvml_unavailable: Option<NvmlUnavailable>,
+    pub nvml_unavailable: Option<NvmlUnavailableReason>,
 }
 
 /// What a GPU's backend can do with it. The planner and the agent go by this, and never by the vendor.
@@ -87,7 +88,7 @@ pub struct BackendCapabilities {
     pub has_params: bool,
 }
 
-impl Gpu {
+impl ObservedGpu {
     pub fn requires_a_driver(&self) -> bool {
         self.capabilities.required_driver.is_some()
     }
@@ -119,17 +120,17 @@ impl Gpu {
     }
 
     /// Gives the GPU's vGPUs, then the GPU itself if it is passed through, then its MIG instances.
-    pub fn parts(&self) -> impl Iterator<Item = GpuPart> {
+    pub fn parts(&self) -> impl Iterator<Item = GpuDeviceOrInstance> {
         let mut parts: Vec<_> = self
             .vgpus
             .iter()
-            .map(|live| GpuPart::Device(live.device_ref()))
+            .map(|live| GpuDeviceOrInstance::Device(live.device_ref()))
             .collect();
         if self.is_passed_through() {
-            parts.push(GpuPart::Device(DeviceRef::Pci(self.address)));
+            parts.push(GpuDeviceOrInstance::Device(DeviceRef::Pci(self.address)));
         }
         for live in &self.mig_instances {
-            parts.push(GpuPart::Instance(live.instance.span));
+            parts.push(GpuDeviceOrInstance::Instance(live.instance.span));
         }
         parts.into_iter()
     }
@@ -235,7 +236,7 @@ pub enum VgpuInterface {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CudaInfo {
+pub struct GpuCudaDetails {
     /// This is the N of `/dev/nvidiaN`.
     pub minor: u32,
     /// This is the major number of the GPU's compute capability.
@@ -246,7 +247,7 @@ pub struct CudaInfo {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum NvmlUnavailable {
+pub enum NvmlUnavailableReason {
     NeedsRoot,
     /// NVML was left closed so as not to block `sriov-manage`.
     YieldedToSriovManage,

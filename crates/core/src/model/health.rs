@@ -41,7 +41,7 @@ pub struct GpuFault {
     pub time: String,
     /// `xid-N`, `recovery-action`, `off-the-bus`, `gpu-hung`, `gpu-missing` or `state-corrupt`.
     #[schema(value_type = String)]
-    pub code: FaultCode,
+    pub code: GpuFaultCode,
     pub message: String,
     pub remedy: String,
 }
@@ -49,7 +49,7 @@ pub struct GpuFault {
 /// The kind of a GPU's fault. It is stored and shown as text.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "kebab-case")]
-pub enum FaultCode {
+pub enum GpuFaultCode {
     #[strum(to_string = "xid-{0}")]
     Xid(u32),
     RecoveryAction,
@@ -59,7 +59,7 @@ pub enum FaultCode {
     StateCorrupt,
 }
 
-impl std::str::FromStr for FaultCode {
+impl std::str::FromStr for GpuFaultCode {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -72,12 +72,12 @@ impl std::str::FromStr for FaultCode {
     }
 }
 
-super::serde_as_text!(FaultCode);
+super::serde_as_text!(GpuFaultCode);
 
 /// The recovery that a fault calls for. A greater one includes the lesser ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum FaultRecovery {
+pub enum RequiredGpuRecovery {
     /// The GPU is only degraded.
     Inspection,
     Reset,

@@ -16,7 +16,7 @@ pub struct Layout {
     pub vfs: bool,
     pub mixed_size: bool,
     /// A layout without a scheduler leaves the driver's setting alone.
-    pub scheduler: Option<VgpuScheduler>,
+    pub scheduler: Option<VgpuSchedulerSettings>,
     pub mig_instances: Vec<MigInstance>,
     pub vgpus: Vec<Vgpu>,
 }
@@ -154,13 +154,13 @@ impl fmt::Display for VgpuParams {
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
 #[schema(as = Policy)]
-pub enum SchedulerPolicy {
+pub enum VgpuSchedulerPolicy {
     BestEffort,
     EqualShare,
     FixedShare,
 }
 
-impl SchedulerPolicy {
+impl VgpuSchedulerPolicy {
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -168,21 +168,22 @@ impl SchedulerPolicy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Scheduler)]
-pub struct VgpuScheduler {
-    pub policy: SchedulerPolicy,
+pub struct VgpuSchedulerSettings {
+    pub policy: VgpuSchedulerPolicy,
     pub time_slice_ms: Option<u32>,
 }
 
-impl VgpuScheduler {
+impl VgpuSchedulerSettings {
     /// Says whether the actual scheduler is as this one asks. NVML reports no meaningful time slice under best effort,
     /// so the slice cannot differ there.
     pub fn is_met_by(self, actual: Self) -> bool {
-        let any_slice = self.time_slice_ms.is_none() || self.policy == SchedulerPolicy::BestEffort;
+        let any_slice =
+            self.time_slice_ms.is_none() || self.policy == VgpuSchedulerPolicy::BestEffort;
         self.policy == actual.policy && (any_slice || self.time_slice_ms == actual.time_slice_ms)
     }
 }
 
-impl fmt::Display for VgpuScheduler {
+impl fmt::Display for VgpuSchedulerSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.policy.name())?;
         if let Some(ms) = self.time_slice_ms {

@@ -26,13 +26,13 @@ pub struct ProcessLoad {
 pub struct VgpuLoad {
     pub mdev: Option<Uuid>,
     pub guest: Option<Uuid>,
-    pub percent: Option<EngineUtilization>,
+    pub percent: Option<GpuEngineUtilization>,
     pub framebuffer_used_bytes: Option<u64>,
     pub license: Option<LicenseState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct EngineUtilization {
+pub struct GpuEngineUtilization {
     /// The streaming multiprocessors do both graphics and compute.
     pub sm: u32,
     pub memory: u32,

@@ -24,23 +24,27 @@ mod time;
 mod usage;
 mod wording;
 
-pub use address::{DeviceId, PciAddress, VfIndex};
-pub use catalogue::{MigBacking, MigProfile, SchedulerLimits, TypeCatalogue, VgpuSeries, VgpuType};
-pub use claims::{Claim, ClaimOrigin, HostClaims, OnDemandVgpu, UnknownClaims};
+pub use address::{PciAddress, PciDeviceId, VfIndex};
+pub use catalogue::{
+    MigBacking, MigProfile, TypeCatalogue, VgpuSchedulerLimits, VgpuSeries, VgpuType,
+};
+pub use claims::{Claim, ClaimOrigin, HostClaims, OnDemandVgpu, UnknownClaimsReason};
 pub use code::ProblemCode;
 pub use definition::{
-    Glob, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, Located, VfSpec, VgpuSpec,
+    Glob, GpuDefinition, GpuMatcher, GpuSelector, GpuVgpusSpec, LayoutSpec, VfSpec,
+    WithConfigLocation,
 };
-pub use failed_readings::FailedReadings;
+pub use failed_readings::FailedNvmlReadings;
 pub use gpu::{
-    BackendCapabilities, CudaInfo, Gpu, LiveMigInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
-    NvmlUnavailable, VFIO_DRIVER, Vf, VfioNodes, VgpuInterface, is_vfio_driver,
+    BackendCapabilities, GpuCudaDetails, LiveMigInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
+    NvmlUnavailableReason, ObservedGpu, VFIO_DRIVER, Vf, VfioNodes, VgpuInterface, is_vfio_driver,
 };
-pub use health::{FaultCode, FaultRecovery, GpuFault, GpuHealth, HealthState};
+pub use health::{GpuFault, GpuFaultCode, GpuHealth, HealthState, RequiredGpuRecovery};
 pub use layout::{
-    Layout, MigInstance, PoolLayout, SchedulerPolicy, Vgpu, VgpuParams, VgpuScheduler, derived_uuid,
+    Layout, MigInstance, PoolLayout, Vgpu, VgpuParams, VgpuSchedulerPolicy, VgpuSchedulerSettings,
+    derived_uuid,
 };
-pub use load::{EngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
+pub use load::{GpuEngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
 pub use names::{
     MigDeviceName, MigProfileName, ObjectName, VgpuTypeId, VgpuTypeRef, short_name, without_brand,
 };
@@ -57,7 +61,9 @@ pub use text::{
     pasted_identifier,
 };
 pub use time::WallTime;
-pub use usage::{DeviceRef, DeviceUse, DeviceUseState, GpuPart, Guest, HostProcess, HostUsers};
+pub use usage::{
+    DeviceRef, DeviceUse, DeviceUseState, GpuDeviceOrInstance, Guest, HostDeviceUsers, HostProcess,
+};
 pub use wording::{closest_match, comma_separated, format_duration, plural};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`. A second argument is the type's

@@ -3,12 +3,14 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{DeviceId, Layout, PciAddress, TypeCatalogue, VgpuInterface, VgpuParams, VgpuTypeId};
+use super::{
+    Layout, PciAddress, PciDeviceId, TypeCatalogue, VgpuInterface, VgpuParams, VgpuTypeId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuRecord {
     pub pci_address: PciAddress,
-    pub device_id: DeviceId,
+    pub device_id: PciDeviceId,
     pub model: Option<String>,
     pub serial: Option<String>,
     pub interface: VgpuInterface,

@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    DeviceRef, MigInstance, PciAddress, VgpuParams, VgpuScheduler, VgpuTypeId, comma_separated,
+    DeviceRef, MigInstance, PciAddress, VgpuParams, VgpuSchedulerSettings, VgpuTypeId,
+    comma_separated,
 };
 
 /// Enough to find a vGPU on the host, and to tell a person which it is.
@@ -63,7 +64,7 @@ pub enum Step {
     SetMixedSize {
         enabled: bool,
     },
-    SetScheduler(VgpuScheduler),
+    SetScheduler(VgpuSchedulerSettings),
     CreateVgpu(VgpuIdentity),
     SetParams {
         #[serde(flatten)]

@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Claim, ClaimOrigin, Gpu, HostClaims, Layout, PciAddress, ShareContainer, SliceRange,
-    UnknownClaims, VfioNodes, comma_separated,
+    Claim, ClaimOrigin, HostClaims, Layout, ObservedGpu, PciAddress, ShareContainer, SliceRange,
+    UnknownClaimsReason, VfioNodes, comma_separated,
 };
 
 /// A device as a domain names it.
@@ -44,7 +44,7 @@ impl fmt::Display for DeviceRef {
 
 /// Something on one GPU that a guest or a process can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum GpuPart {
+pub enum GpuDeviceOrInstance {
     Device(DeviceRef),
     Instance(SliceRange),
 }
@@ -76,7 +76,7 @@ impl fmt::Display for HostProcess {
 
 /// Everything known about the users of devices on one host.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct HostUsers {
+pub struct HostDeviceUsers {
     /// The holders are listed by their file in `/dev/vfio`.
     pub holders: BTreeMap<String, Vec<HostProcess>>,
     /// These processes have some VFIO device open that `/proc` cannot put a name to.
@@ -90,7 +90,7 @@ pub struct HostUsers {
     /// This says why `containers` may lack some. Every share counts as held meanwhile.
     pub container_scan_error: Option<String>,
     /// These parts have not been idle for long enough, so a guest may be rebooting or migrating to them.
-    pub recently_busy: BTreeSet<GpuPart>,
+    pub recently_busy: BTreeSet<GpuDeviceOrInstance>,
 }
 
 #[derive(
@@ -134,7 +134,7 @@ pub struct DeviceUse {
     /// The device counts as claimed only until it has been idle for long enough.
     pub settling: bool,
     /// The device counts as claimed only because of these claims, which are not known.
-    pub unknown_claims: Option<UnknownClaims>,
+    pub unknown_claims: Option<UnknownClaimsReason>,
     /// Only save images name the device, so detaching it from a guest's definition does not free it.
     pub is_only_in_save_images: bool,
     /// A guest's platform has created the device and will remove it, so it never joins the last applied layout.
@@ -170,7 +170,7 @@ impl DeviceUse {
     }
 }
 
-impl HostUsers {
+impl HostDeviceUsers {
     pub fn is_named(&self, device: DeviceRef) -> bool {
         self.claims
             .naming(&[device])
@@ -179,7 +179,7 @@ impl HostUsers {
     }
 
     /// Gives the users of a GPU's devices, live or absent, so that a caller can ignore changes on the rest of the host.
-    pub fn uses_of_gpu(&self, gpu: &Gpu, layout: &Layout) -> Vec<DeviceUse> {
+    pub fn uses_of_gpu(&self, gpu: &ObservedGpu, layout: &Layout) -> Vec<DeviceUse> {
         let mut uses = Vec::new();
         let mut add =
             |refs: &[DeviceRef], nodes: &VfioNodes| uses.push(self.of_device(refs, nodes, false));
@@ -211,10 +211,10 @@ impl HostUsers {
         if let Some(unknown) = self.claims.unknown.first() {
             usage.busy_reason = Some(format!("any guest may name it, as {unknown}"));
             usage.unknown_claims = Some(unknown.clone());
-        } else if refs
-            .iter()
-            .any(|device| self.recently_busy.contains(&GpuPart::Device(*device)))
-        {
+        } else if refs.iter().any(|device| {
+            self.recently_busy
+                .contains(&GpuDeviceOrInstance::Device(*device))
+        }) {
             usage.busy_reason = Some(
                 "it has not been idle for long, so a guest may be rebooting or migrating to it"
                     .into(),
@@ -228,7 +228,7 @@ impl HostUsers {
     }
 
     /// Gives the use of a GPU that is passed through.
-    pub fn of_passthrough_gpu(&self, gpu: &Gpu) -> DeviceUse {
+    pub fn of_passthrough_gpu(&self, gpu: &ObservedGpu) -> DeviceUse {
         self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
     }
 

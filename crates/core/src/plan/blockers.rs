@@ -1,6 +1,6 @@
 //! Words the reasons why a change is blocked: which device is busy, who has it, and what to do.
 
-use super::arrange::{ChangeBlocker, DeviceArrangement};
+use super::arrange::{BlockingDevice, DeviceArrangement};
 use super::devices::{KnownDevices, KnownMigInstance};
 use super::{PlanGoal, PlannerInput, on_demand};
 use crate::model::{
@@ -28,7 +28,7 @@ pub fn explain(
     let mut problems = Vec::new();
     for blocker in &arrangement.blockers {
         problems.push(match *blocker {
-            ChangeBlocker::VgpuRemoved(index) => {
+            BlockingDevice::VgpuRemoved(index) => {
                 let old = &devices.vgpus[index].vgpu;
                 let retyped = layout
                     .vgpus
@@ -36,13 +36,13 @@ pub fn explain(
                     .any(|new| new.shares_vf(old) && new.type_id != old.type_id);
                 on_vgpu(index, if retyped { "change type" } else { "be removed" })
             }
-            ChangeBlocker::VgpuRecreated(index) => {
+            BlockingDevice::VgpuRecreated(index) => {
                 let reason = why_recreated(index, arrangement, input, devices);
                 on_vgpu(index, &format!("be made anew, because {reason}"))
             }
-            ChangeBlocker::ParamsChanged(index) => on_vgpu(index, "take new parameters"),
-            ChangeBlocker::ComputeChanged(index) => on_vgpu(index, "get new compute instances"),
-            ChangeBlocker::InstanceChanged(index) => {
+            BlockingDevice::ParamsChanged(index) => on_vgpu(index, "take new parameters"),
+            BlockingDevice::ComputeChanged(index) => on_vgpu(index, "get new compute instances"),
+            BlockingDevice::InstanceChanged(index) => {
                 instance_in_use(&devices.instances[index], input)
             }
         });

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use crate::model::{
-    MigInstance, MigProfileName, TypeCatalogue, VfIndex, Vgpu, VgpuParams, VgpuScheduler, VgpuType,
-    VgpuTypeId,
+    MigInstance, MigProfileName, TypeCatalogue, VfIndex, Vgpu, VgpuParams, VgpuSchedulerSettings,
+    VgpuType, VgpuTypeId,
 };
 
 /// The modes and devices that a GPU must have, before they are given places.
@@ -15,16 +15,16 @@ pub struct LayoutDemand {
     pub passthrough: bool,
     pub mig_mode: bool,
     pub vfs: bool,
-    pub scheduler: Option<VgpuScheduler>,
+    pub scheduler: Option<VgpuSchedulerSettings>,
     pub shapes: Vec<MigInstanceShape>,
     pub vgpus: Vec<WantedVgpu>,
     /// Only a pool sets this, since it has chosen the places itself.
-    pub pool_placement: Option<PoolPlacement>,
+    pub pool_placement: Option<PoolChosenPlaces>,
 }
 
 /// The places and the mode that a pool has chosen, which the planner must keep to.
 #[derive(Clone, Debug)]
-pub struct PoolPlacement {
+pub struct PoolChosenPlaces {
     /// Each of these instances is also among the demand's shapes.
     pub instances: Vec<MigInstance>,
     pub mixed_size: Option<bool>,

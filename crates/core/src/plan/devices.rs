@@ -5,8 +5,8 @@ use super::PlannerInput;
 use super::baseline::baseline_layout;
 use super::steps::pins;
 use crate::model::{
-    DeviceUse, Gpu, GpuPart, Layout, LiveMigInstance, LiveVgpu, MigInstance, TypeCatalogue,
-    VfioNodes, Vgpu, VgpuParams, derived_uuid,
+    DeviceUse, GpuDeviceOrInstance, Layout, LiveMigInstance, LiveVgpu, MigInstance, ObservedGpu,
+    TypeCatalogue, VfioNodes, Vgpu, VgpuParams, derived_uuid,
 };
 
 /// The vGPUs and MIG instances of one GPU that are live or belong to its last applied layout.
@@ -96,7 +96,7 @@ pub fn find_instance<'a>(
 
 /// Says whether the GPU has the scheduler that the layout asks for. The result is `true` if the
 /// layout asks for none.
-pub fn has_scheduler(gpu: &Gpu, layout: &Layout) -> bool {
+pub fn has_scheduler(gpu: &ObservedGpu, layout: &Layout) -> bool {
     layout
         .scheduler
         .is_none_or(|wanted| gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)))
@@ -130,7 +130,7 @@ impl<'a> KnownDevices<'a> {
                     || input
                         .usage
                         .recently_busy
-                        .contains(&GpuPart::Instance(live.instance.span)),
+                        .contains(&GpuDeviceOrInstance::Instance(live.instance.span)),
             })
             .collect();
         let mut vgpus: Vec<KnownVgpu<'a>> = gpu

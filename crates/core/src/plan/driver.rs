@@ -2,7 +2,7 @@
 
 use super::devices::KnownDevices;
 use super::{GpuPlan, PlannerInput, UnreachableGoal, blockers, steps};
-use crate::model::{Gpu, NvmlUnavailable, Problem, ProblemCode, ProblemKind, Step};
+use crate::model::{NvmlUnavailableReason, ObservedGpu, Problem, ProblemCode, ProblemKind, Step};
 
 /// Returns the plan that binds the GPU to its driver, if one is needed. Nothing else can be planned
 /// until the driver has supplied a catalogue.
@@ -68,13 +68,13 @@ pub(super) fn plan_driver_binding(
         (_, reason) => {
             let reason = reason
                 .as_ref()
-                .unwrap_or(&NvmlUnavailable::YieldedToSriovManage);
+                .unwrap_or(&NvmlUnavailableReason::YieldedToSriovManage);
             Err(vec![nvml_problem(gpu, reason)].into())
         }
     }
 }
 
-fn nvml_problem(gpu: &Gpu, reason: &NvmlUnavailable) -> Problem {
+fn nvml_problem(gpu: &ObservedGpu, reason: &NvmlUnavailableReason) -> Problem {
     let address = gpu.address;
     let assumed =
         format!("the MIG instances and modes of {address} are assumed to be as last applied");
@@ -87,30 +87,30 @@ fn nvml_problem(gpu: &Gpu, reason: &NvmlUnavailable) -> Problem {
         )
     };
     match reason {
-        NvmlUnavailable::NeedsRoot => Problem::warning(
+        NvmlUnavailableReason::NeedsRoot => Problem::warning(
             ProblemCode::NeedsRoot,
             assumed,
             "run as root to read them from the driver",
         ),
-        NvmlUnavailable::YieldedToSriovManage => Problem::warning(
+        NvmlUnavailableReason::YieldedToSriovManage => Problem::warning(
             ProblemCode::DriverBusy,
             assumed,
             "look again when the running `apply` is done",
         ),
-        NvmlUnavailable::Starting => unusable("it finds no driver"),
-        NvmlUnavailable::Failed(cause) => unusable(cause),
+        NvmlUnavailableReason::Starting => unusable("it finds no driver"),
+        NvmlUnavailableReason::Failed(cause) => unusable(cause),
     }
 }
 
 /// Explains why NVML could not be used to observe the GPU, if it could not.
-pub fn observation_problem(gpu: &Gpu) -> Option<Problem> {
+pub fn observation_problem(gpu: &ObservedGpu) -> Option<Problem> {
     gpu.nvml_unavailable
         .as_ref()
         .map(|reason| nvml_problem(gpu, reason))
 }
 
 /// Without NVML only vGPUs can be changed, and a layout with modes cannot be vouched for.
-pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut GpuPlan) {
+pub(super) fn limit_without_nvml(gpu: &ObservedGpu, plan: &mut GpuPlan) {
     let Some(mut problem) = observation_problem(gpu) else {
         return;
     };
@@ -129,7 +129,7 @@ pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut GpuPlan) {
 
 /// No vGPU is removed to change a mixed-size mode that is only assumed. After a rebind the GPU is
 /// empty anyway.
-pub(super) fn keep_unread_mode(gpu: &Gpu, plan: &mut GpuPlan) {
+pub(super) fn keep_unread_mode(gpu: &ObservedGpu, plan: &mut GpuPlan) {
     let Some(cause) = &gpu.failed_readings.mixed_size else {
         return;
     };
@@ -140,7 +140,9 @@ pub(super) fn keep_unread_mode(gpu: &Gpu, plan: &mut GpuPlan) {
     let replaces_vgpus = !gpu.vgpus.is_empty() && !plan.result.vgpus.is_empty();
     if changes_mode && replaces_vgpus && !plan.steps.iter().any(Step::rebinds) {
         plan.drop_steps();
-        plan.problems
-            .push(nvml_problem(gpu, &NvmlUnavailable::Failed(cause.clone())));
+        plan.problems.push(nvml_problem(
+            gpu,
+            &NvmlUnavailableReason::Failed(cause.clone()),
+        ));
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::model::{Gpu, TypeCatalogue, VgpuSeries, VgpuType};
+use crate::model::{ObservedGpu, TypeCatalogue, VgpuSeries, VgpuType};
 
 fn time_sliced(
     catalogue: &TypeCatalogue,
@@ -52,7 +52,7 @@ pub(super) fn type_for_count(
 }
 
 /// Returns the values that `equal_vgpus` can have on this GPU.
-pub fn equal_counts(gpu: &Gpu, series: Option<VgpuSeries>) -> BTreeSet<u32> {
+pub fn equal_counts(gpu: &ObservedGpu, series: Option<VgpuSeries>) -> BTreeSet<u32> {
     let Some(catalogue) = &gpu.catalogue else {
         return BTreeSet::new();
     };

@@ -1,9 +1,11 @@
 //! Completes an observation of a GPU where the driver could not be asked.
 
-use crate::model::{Gpu, GpuRecord, LiveMigInstance, LiveVgpu, NvmlUnavailable, VgpuInterface};
+use crate::model::{
+    GpuRecord, LiveMigInstance, LiveVgpu, NvmlUnavailableReason, ObservedGpu, VgpuInterface,
+};
 
 /// Infers what follows from the devices themselves.
-fn infer_from_devices(gpu: &mut Gpu) {
+fn infer_from_devices(gpu: &mut ObservedGpu) {
     gpu.is_driver_loaded |= gpu.is_on_required_driver();
     // Only NVML says whether series may be mixed, but vGPUs of two types and one size show it.
     let differs_in_series = |pair: &[LiveVgpu]| {
@@ -20,7 +22,7 @@ fn infer_from_devices(gpu: &mut Gpu) {
 }
 
 /// Fills in from the devices and the record what the driver could not be asked.
-pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
+pub fn fill_in(mut gpu: ObservedGpu, record: Option<&GpuRecord>) -> ObservedGpu {
     infer_from_devices(&mut gpu);
     let record = record.filter(|record| record.device_id == gpu.id);
     if let Some(record) = record {
@@ -44,7 +46,7 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
     match (&mut gpu.catalogue, &record.catalogue) {
         (Some(observed), Some(recorded))
             if gpu.nvml_unavailable.is_none()
-                || gpu.nvml_unavailable == Some(NvmlUnavailable::NeedsRoot) =>
+                || gpu.nvml_unavailable == Some(NvmlUnavailableReason::NeedsRoot) =>
         {
             if observed.profiles.is_empty() {
                 observed.profiles.clone_from(&recorded.profiles);
@@ -57,7 +59,7 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
         return gpu;
     };
     let applied = &record.applied;
-    if *reason != NvmlUnavailable::NeedsRoot {
+    if *reason != NvmlUnavailableReason::NeedsRoot {
         gpu.mig_mode = applied.mig_mode;
         gpu.mixed_size = applied.mixed_size;
         gpu.scheduler = applied.scheduler;

@@ -4,8 +4,8 @@ use super::demand::{LayoutDemand, MigInstanceShape};
 use super::{PlannerInput, slots};
 use crate::capacity::{share_equal_size_mode, takes_media_engines};
 use crate::model::{
-    Gpu, Problem, ProblemCode, SchedulerPolicy, SliceRange, TypeCatalogue, VgpuScheduler, VgpuType,
-    packings,
+    ObservedGpu, Problem, ProblemCode, SliceRange, TypeCatalogue, VgpuSchedulerPolicy,
+    VgpuSchedulerSettings, VgpuType, packings,
 };
 
 /// Returns every arrangement of the shapes, which must be sorted. An arrangement lists one span for
@@ -49,7 +49,11 @@ fn types<'a>(demand: &LayoutDemand, catalogue: &'a TypeCatalogue) -> Option<Vec<
 
 /// Says whether the vGPUs fit with mixed-size mode off. A limit that the driver does not give is
 /// its to enforce.
-pub(super) fn fits_equal(demand: &LayoutDemand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
+pub(super) fn fits_equal(
+    demand: &LayoutDemand,
+    gpu: &ObservedGpu,
+    catalogue: &TypeCatalogue,
+) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };
@@ -81,8 +85,8 @@ pub(super) fn fits_equal(demand: &LayoutDemand, gpu: &Gpu, catalogue: &TypeCatal
         .all(|vgpu_type| alike(vgpu_type, types[0]) && within(vgpu_type, types.len()))
 }
 
-pub(super) fn is_fixed_share(scheduler: Option<VgpuScheduler>) -> bool {
-    scheduler.is_some_and(|scheduler| scheduler.policy == SchedulerPolicy::FixedShare)
+pub(super) fn is_fixed_share(scheduler: Option<VgpuSchedulerSettings>) -> bool {
+    scheduler.is_some_and(|scheduler| scheduler.policy == VgpuSchedulerPolicy::FixedShare)
 }
 
 /// Says whether the vGPUs fit with mixed-size mode on.
@@ -94,7 +98,7 @@ pub(super) fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bo
 }
 
 /// Says whether the demand fits on the GPU once that has been emptied.
-pub(super) fn fits(demand: &LayoutDemand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
+pub(super) fn fits(demand: &LayoutDemand, gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };

@@ -54,9 +54,9 @@ use uuid::Uuid;
 
 use crate::config::NovaSettings;
 use crate::model::{
-    DeviceRef, DeviceUse, Gpu, GpuRecord, HostUsers, Layout, LayoutSpec, MdevctlDefinition,
-    PciAddress, Problem, Step, TypeCatalogue, Vgpu, VgpuIdentity, VgpuInterface, VgpuSpec,
-    VgpuType, VgpuTypeId,
+    DeviceRef, DeviceUse, GpuRecord, GpuVgpusSpec, HostDeviceUsers, Layout, LayoutSpec,
+    MdevctlDefinition, ObservedGpu, PciAddress, Problem, Step, TypeCatalogue, Vgpu, VgpuIdentity,
+    VgpuInterface, VgpuType, VgpuTypeId,
 };
 
 pub use driver::observation_problem;
@@ -65,7 +65,7 @@ pub use fill_in::fill_in;
 pub use near_miss::near_misses;
 pub use nova::nova_objection;
 pub use select::{
-    DefinitionChoice, StoredDefinitions, absent_addresses, certain_conflicts, select,
+    JobAndPoolDefinitions, WinningDefinition, absent_addresses, certain_conflicts, select,
 };
 
 /// The state that a plan is to bring a GPU to.
@@ -88,11 +88,11 @@ pub enum PlanGoal<'a> {
 #[derive(Clone, Copy)]
 pub struct PlannerInput<'a> {
     /// The observation must have been through [`fill_in`].
-    pub gpu: &'a Gpu,
+    pub gpu: &'a ObservedGpu,
     pub record: Option<&'a GpuRecord>,
     /// These mdevctl definitions are on the GPU and its VFs.
     pub mdevctl_definitions: &'a [MdevctlDefinition],
-    pub usage: &'a HostUsers,
+    pub usage: &'a HostDeviceUsers,
     /// If this is set, claims of guests that are shut off do not count.
     pub ignore_stopped: bool,
     /// The set pairs every UUID of the host with each GPU on which it is live or on record.
@@ -281,7 +281,7 @@ fn plan_goal(
     devices: &KnownDevices<'_>,
 ) -> Result<GpuPlan, UnreachableGoal> {
     let passthrough = match goal {
-        PlanGoal::Spec(spec) => spec.vgpus.value == VgpuSpec::Passthrough,
+        PlanGoal::Spec(spec) => spec.vgpus.value == GpuVgpusSpec::Passthrough,
         PlanGoal::Reset | PlanGoal::Recover => devices.baseline.passthrough,
         _ => false,
     };

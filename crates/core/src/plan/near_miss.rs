@@ -2,14 +2,14 @@
 
 use super::select::{definitions_on, selects};
 use crate::config::Config;
-use crate::model::{ConfigLocation, Gpu, GpuMatcher, GpuSelector, Problem, ProblemCode};
+use crate::model::{ConfigLocation, GpuMatcher, GpuSelector, ObservedGpu, Problem, ProblemCode};
 
 /// Returns a warning for each definition and pool whose `model` selects no GPU while one has all
 /// its words.
 ///
 /// Any other `match` that finds nothing is silent, so that one file can serve hosts with different
 /// cards.
-pub fn near_misses(config: &Config, hostname: &str, gpus: &[&Gpu]) -> Vec<Problem> {
+pub fn near_misses(config: &Config, hostname: &str, gpus: &[&ObservedGpu]) -> Vec<Problem> {
     let mut problems = Vec::new();
     for definition in definitions_on(config, hostname) {
         problems.extend(near_miss(&definition.selector, &definition.location, gpus));
@@ -22,7 +22,11 @@ pub fn near_misses(config: &Config, hostname: &str, gpus: &[&Gpu]) -> Vec<Proble
     problems
 }
 
-fn near_miss(selector: &GpuSelector, place: &ConfigLocation, gpus: &[&Gpu]) -> Option<Problem> {
+fn near_miss(
+    selector: &GpuSelector,
+    place: &ConfigLocation,
+    gpus: &[&ObservedGpu],
+) -> Option<Problem> {
     let GpuSelector::Match(matcher) = selector else {
         return None;
     };

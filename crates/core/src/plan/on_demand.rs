@@ -7,7 +7,7 @@ use super::{PlannerInput, fit};
 use crate::model::{Claim, Layout, OnDemandVgpu, PciAddress, Vgpu, VgpuInterface};
 
 /// One vGPU, and the claim that asks for it.
-pub type ClaimedVgpu<'a> = (&'a Claim, &'a OnDemandVgpu);
+pub type OnDemandVgpuWithClaim<'a> = (&'a Claim, &'a OnDemandVgpu);
 
 /// Returns the vGPUs that could be created on this GPU under `before`, and cannot be under `after`.
 /// Each is tried alone, beside the others of its guest, and beside those of all guests.
@@ -15,13 +15,13 @@ pub fn displaced<'a>(
     input: &PlannerInput<'a>,
     before: &Layout,
     after: &Layout,
-) -> Vec<ClaimedVgpu<'a>> {
+) -> Vec<OnDemandVgpuWithClaim<'a>> {
     if before == after {
         return Vec::new();
     }
     let claims = input.usage.claims.creating_on(&input.gpu.functions());
     let entries_of = |claim: &'a Claim| claim.on_demand.iter().map(move |vgpu| (claim, vgpu));
-    let mut groups: Vec<Vec<ClaimedVgpu<'a>>> = Vec::new();
+    let mut groups: Vec<Vec<OnDemandVgpuWithClaim<'a>>> = Vec::new();
     for claim in &claims {
         groups.extend(entries_of(claim).map(|entry| vec![entry]));
         if claim.on_demand.len() > 1 {
@@ -57,8 +57,8 @@ pub fn displaced<'a>(
 fn with_room<'a>(
     input: &PlannerInput<'_>,
     layout: &Layout,
-    mut entries: Vec<ClaimedVgpu<'a>>,
-) -> Vec<ClaimedVgpu<'a>> {
+    mut entries: Vec<OnDemandVgpuWithClaim<'a>>,
+) -> Vec<OnDemandVgpuWithClaim<'a>> {
     if layout.passthrough {
         return Vec::new();
     }
@@ -66,13 +66,13 @@ fn with_room<'a>(
     entries.sort_by_key(|(_, vgpu)| (vgpu.parents.len() > 1, size(vgpu)));
     // A pending change of an entry has the UUID of the entry that it replaces.
     let mut uuids = BTreeSet::new();
-    let mut capacity = OnDemandCapacity::new(input, layout);
+    let mut capacity = OnDemandVgpuFitCheck::new(input, layout);
     entries.retain(|(_, vgpu)| uuids.insert(vgpu.uuid) && capacity.try_add(vgpu));
     entries
 }
 
 /// A layout, with the vGPUs that a platform has added to it.
-struct OnDemandCapacity<'a> {
+struct OnDemandVgpuFitCheck<'a> {
     input: &'a PlannerInput<'a>,
     layout: &'a Layout,
     demand: LayoutDemand,
@@ -80,7 +80,7 @@ struct OnDemandCapacity<'a> {
     taken_vfs: BTreeSet<PciAddress>,
 }
 
-impl<'a> OnDemandCapacity<'a> {
+impl<'a> OnDemandVgpuFitCheck<'a> {
     fn new(input: &'a PlannerInput<'a>, layout: &'a Layout) -> Self {
         let demand = LayoutDemand {
             mig_mode: layout.mig_mode,

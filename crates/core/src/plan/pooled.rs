@@ -3,7 +3,7 @@
 //! it.
 
 use super::PlannerInput;
-use super::demand::{LayoutDemand, MigInstanceShape, PoolPlacement, WantedVgpu};
+use super::demand::{LayoutDemand, MigInstanceShape, PoolChosenPlaces, WantedVgpu};
 use super::devices::{KnownDevices, KnownVgpu, find_instance};
 use crate::model::{Layout, PoolLayout, Problem, ProblemCode, Vgpu, plural};
 
@@ -67,7 +67,7 @@ pub fn demand(
         vfs: catalogue.sriov && catalogue.vgpu_host,
         shapes: instances.iter().map(MigInstanceShape::of).collect(),
         vgpus: vgpus.into_iter().map(WantedVgpu::same_as).collect(),
-        pool_placement: Some(PoolPlacement {
+        pool_placement: Some(PoolChosenPlaces {
             instances,
             mixed_size,
         }),

@@ -2,13 +2,13 @@
 
 use crate::config::{Config, PoolConfig};
 use crate::model::{
-    ConfigLocation, Gpu, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, PciAddress, Problem,
-    ProblemCode,
+    ConfigLocation, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, ObservedGpu, PciAddress,
+    Problem, ProblemCode,
 };
 
 /// The definition or pool that a GPU follows, and the definitions that lost to it.
 #[derive(Clone, Debug, Default)]
-pub struct DefinitionChoice<'a> {
+pub struct WinningDefinition<'a> {
     /// The GPU is to have this layout. If it is `None` and there are no problems, nothing selects
     /// the GPU.
     pub spec: Option<&'a LayoutSpec>,
@@ -18,7 +18,7 @@ pub struct DefinitionChoice<'a> {
     pub problems: Vec<Problem>,
 }
 
-impl<'a> DefinitionChoice<'a> {
+impl<'a> WinningDefinition<'a> {
     /// Makes the definition the winner, and takes its spec or else its problems.
     fn follow(&mut self, place: &'a ConfigLocation, definition: &'a GpuDefinition) {
         self.winner = Some(place);
@@ -31,7 +31,7 @@ impl<'a> DefinitionChoice<'a> {
 
 /// The definitions that vgpuctl has stored for a GPU.
 #[derive(Clone, Copy, Default)]
-pub struct StoredDefinitions<'a> {
+pub struct JobAndPoolDefinitions<'a> {
     /// A job wrote this definition. Whatever the config says of the GPU shadows it.
     pub of_job: Option<&'a GpuDefinition>,
     /// A pool wrote this definition, which counts while the GPU is in a pool.
@@ -50,7 +50,7 @@ pub(super) fn definitions_on<'a>(
     })
 }
 
-pub(super) fn selects(selector: &GpuSelector, gpu: &Gpu) -> bool {
+pub(super) fn selects(selector: &GpuSelector, gpu: &ObservedGpu) -> bool {
     match selector {
         GpuSelector::Address(address) => *address == gpu.address,
         GpuSelector::Match(matcher) => matcher.matches(gpu),
@@ -112,13 +112,13 @@ fn pool_conflict(gpu: PciAddress, first: &ConfigLocation, pool: &ConfigLocation)
 /// ids need be known.
 pub fn select<'a>(
     config: &'a Config,
-    StoredDefinitions { of_job, of_pool }: StoredDefinitions<'a>,
+    JobAndPoolDefinitions { of_job, of_pool }: JobAndPoolDefinitions<'a>,
     hostname: &str,
-    gpu: &Gpu,
-    others: &[Gpu],
-) -> DefinitionChoice<'a> {
+    gpu: &ObservedGpu,
+    others: &[ObservedGpu],
+) -> WinningDefinition<'a> {
     let here = || definitions_on(config, hostname);
-    let candidates_for = |gpu: &Gpu| {
+    let candidates_for = |gpu: &ObservedGpu| {
         let mut candidates: Vec<&GpuDefinition> = here()
             .filter(|definition| selects(&definition.selector, gpu))
             .collect();
@@ -137,9 +137,9 @@ pub fn select<'a>(
         .iter()
         .filter(|pool| pool.selectors.iter().any(takes))
         .collect();
-    let mut choice = DefinitionChoice {
+    let mut choice = WinningDefinition {
         pool: pools.first().copied(),
-        ..DefinitionChoice::default()
+        ..WinningDefinition::default()
     };
     // A definition that names no readable GPU may have been meant to overrule a `match`, or a job.
     let unreadable = || {
@@ -177,10 +177,10 @@ pub fn select<'a>(
             && let Some(spec) = choice.spec
         {
             choice.problems.extend(unreadable());
-            let follows_too = |other: &&Gpu| {
+            let follows_too = |other: &&ObservedGpu| {
                 let is_same_card = other.id == gpu.id && other.subsystem_id == gpu.subsystem_id;
                 let known = if is_same_card { gpu } else { other };
-                let twin = Gpu {
+                let twin = ObservedGpu {
                     model: known.model.clone(),
                     catalogue: known.catalogue.clone(),
                     ..(*other).clone()
@@ -230,7 +230,7 @@ pub fn select<'a>(
 
 /// Warns if the GPU has none of the pool's types. A pool may have cards of several kinds, each with
 /// only some of them.
-fn unknown_types(pool: &PoolConfig, gpu: &Gpu) -> Option<Problem> {
+fn unknown_types(pool: &PoolConfig, gpu: &ObservedGpu) -> Option<Problem> {
     let offered = &gpu.catalogue.as_ref()?.types;
     if offered.is_empty() || offered.iter().any(|vgpu_type| pool.offers(vgpu_type)) {
         return None;

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::quota_usage::QuotaUsage;
-use super::timeline::Timeline;
-use super::{QueuedRequest, RemainingQueue, RequestOutcome, SchedulerPass, WaitReason};
+use super::timeline::PoolCapacityTimeline;
+use super::{QueuedRequest, RemainingQueue, RequestSchedulingOutcome, SchedulerPass, WaitReason};
 use crate::capacity;
 use crate::model::WallTime;
 
@@ -21,25 +21,25 @@ pub struct StartEstimate {
 
 /// The pool as it will be once all requests up to some position in the queue have started.
 #[derive(Clone)]
-struct ProjectedPool {
-    timeline: Timeline,
+struct ForecastPoolState {
+    timeline: PoolCapacityTimeline,
     quota_usage: QuotaUsage,
     next_hold_index: usize,
 }
 
 /// The queued requests of one priority.
-struct PriorityGroup {
+struct SamePriorityRequests {
     count: usize,
-    pool_after: ProjectedPool,
+    pool_after: ForecastPoolState,
 }
 
 /// A forecast of one pool's queue, to which a new request can be added without another pass.
 pub struct QueueForecast {
     pass: SchedulerPass,
-    groups: BTreeMap<u32, PriorityGroup>,
+    groups: BTreeMap<u32, SamePriorityRequests>,
 }
 
-impl ProjectedPool {
+impl ForecastPoolState {
     /// Starts a request as early as it can be started, and gives that time.
     fn start_earliest(
         &mut self,
@@ -66,7 +66,7 @@ impl ProjectedPool {
             )));
             self.next_hold_index += 1;
         } else {
-            let mut later = Timeline {
+            let mut later = PoolCapacityTimeline {
                 now: start,
                 ..timeline.clone()
             };
@@ -86,8 +86,8 @@ impl RemainingQueue {
     /// Forecasts the queue, and also gives each request's id and estimate, in order.
     pub fn forecast(self) -> (QueueForecast, Vec<(u64, StartEstimate)>) {
         let Self { pass, requests } = self;
-        let mut projected = ProjectedPool {
-            timeline: Timeline::of(&pass.input),
+        let mut projected = ForecastPoolState {
+            timeline: PoolCapacityTimeline::of(&pass.input),
             quota_usage: pass.quota_usage.clone(),
             next_hold_index: pass.input.holds.len(),
         };
@@ -107,7 +107,7 @@ impl RemainingQueue {
             }
             groups.insert(
                 group[0].0.priority,
-                PriorityGroup {
+                SamePriorityRequests {
                     count: group.len(),
                     pool_after: projected.clone(),
                 },
@@ -131,7 +131,7 @@ impl QueueForecast {
             return None;
         }
         self.pass.input.now = now;
-        let RequestOutcome::Waits(reason) = self.pass.decide_turn(request) else {
+        let RequestSchedulingOutcome::Waits(reason) = self.pass.decide_turn(request) else {
             return None;
         };
         let place = 1 + self
@@ -143,7 +143,7 @@ impl QueueForecast {
         if *nearest != request.priority {
             self.groups.insert(
                 request.priority,
-                PriorityGroup {
+                SamePriorityRequests {
                     count: 0,
                     pool_after: group.pool_after.clone(),
                 },

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quota_usage::QuotaUsage;
-use timeline::Timeline;
+use timeline::PoolCapacityTimeline;
 
 use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
 use crate::config::UserQuota;
@@ -41,7 +41,7 @@ pub struct QueuedRequest {
 
 /// A partition that has devices. A [`GpuCapacity`] refers to it by its index in [`SchedulerInput::holds`].
 #[derive(Clone, Debug)]
-pub struct PartitionHold {
+pub struct AllocatedPartition {
     pub owner: Arc<str>,
     pub quota_amount: (u32, u64),
     /// The time is `None` if the hold has no known end.
@@ -56,7 +56,7 @@ pub struct SchedulerInput {
     pub grace: Duration,
     pub quota: UserQuota,
     pub gpus: Vec<GpuCapacity>,
-    pub holds: Vec<PartitionHold>,
+    pub holds: Vec<AllocatedPartition>,
     pub queue: Vec<QueuedRequest>,
 }
 
@@ -91,11 +91,11 @@ pub fn schedule(mut input: SchedulerInput) -> (SchedulerDecision, RemainingQueue
     let mut still_waiting = Vec::new();
     for request in queue {
         match pass.decide_turn(&request) {
-            RequestOutcome::Starts(placements) => {
+            RequestSchedulingOutcome::Starts(placements) => {
                 pass.start(&request, &placements);
                 decision.starts.push((request.id, placements));
             }
-            RequestOutcome::BecomesHead => {
+            RequestSchedulingOutcome::BecomesHead => {
                 let evicted = pass.make_head(&request);
                 decision.eviction = if evicted.is_empty() {
                     None
@@ -104,7 +104,7 @@ pub fn schedule(mut input: SchedulerInput) -> (SchedulerDecision, RemainingQueue
                 };
                 still_waiting.push((request, WaitReason::Room));
             }
-            RequestOutcome::Waits(reason) => still_waiting.push((request, reason)),
+            RequestSchedulingOutcome::Waits(reason) => still_waiting.push((request, reason)),
         }
     }
     (
@@ -142,18 +142,18 @@ pub fn place_beside_queue(
 }
 
 /// The room that is reserved for the head of the queue.
-struct HeadReservation {
+struct QueueHeadReservation {
     priority: u32,
     owner: Arc<str>,
     quota_amount: (u32, u64),
     demand: DeviceDemand,
     placements: Vec<DevicePlacement>,
     /// This is the pool at the time when the head is to start.
-    at_start: Timeline,
+    at_start: PoolCapacityTimeline,
 }
 
 /// What becomes of one request when a pass comes to it.
-enum RequestOutcome {
+enum RequestSchedulingOutcome {
     Starts(Vec<DevicePlacement>),
     BecomesHead,
     Waits(WaitReason),
@@ -165,7 +165,7 @@ struct SchedulerPass {
     /// These are the GPUs with only the holds that have no known end.
     lasting_gpus: Vec<GpuCapacity>,
     quota_usage: QuotaUsage,
-    reservation: Option<HeadReservation>,
+    reservation: Option<QueueHeadReservation>,
     /// These demands have found no place since the last start, each with whether it would last beyond the head's
     /// reserved start. A long queue has few different ones.
     unplaced: BTreeSet<(DeviceDemand, bool)>,
@@ -205,19 +205,19 @@ impl SchedulerPass {
     }
 
     /// Decides whether a request starts or waits. A request that no amount of room would start gets no reservation.
-    fn decide_turn(&mut self, request: &QueuedRequest) -> RequestOutcome {
+    fn decide_turn(&mut self, request: &QueuedRequest) -> RequestSchedulingOutcome {
         let now = self.input.now;
         if request.is_owner_overdue {
-            return RequestOutcome::Waits(WaitReason::OverdueHold);
+            return RequestSchedulingOutcome::Waits(WaitReason::OverdueHold);
         }
         if !self
             .quota_usage
             .allows(&request.owner, request.quota_amount)
         {
-            return RequestOutcome::Waits(WaitReason::Quota);
+            return RequestSchedulingOutcome::Waits(WaitReason::Quota);
         }
         if request.not_before > now || self.unsatisfiable.contains(&request.demand) {
-            return RequestOutcome::Waits(WaitReason::Room);
+            return RequestSchedulingOutcome::Waits(WaitReason::Room);
         }
         let end = self.free_time(request, now);
         let overlaps_head = self
@@ -229,7 +229,7 @@ impl SchedulerPass {
             if let Some(placements) =
                 self.find_placements(&request.owner, &request.demand, Some(end))
             {
-                return RequestOutcome::Starts(placements);
+                return RequestSchedulingOutcome::Starts(placements);
             }
             // The head's owner may have been refused for the quota's sake, which says nothing of the others.
             let is_of_head = self
@@ -245,11 +245,11 @@ impl SchedulerPass {
         }
         if self.reservation.is_none() {
             if capacity::fits(&self.lasting_gpus, &request.demand) {
-                return RequestOutcome::BecomesHead;
+                return RequestSchedulingOutcome::BecomesHead;
             }
             self.unsatisfiable.insert(request.demand.clone());
         }
-        RequestOutcome::Waits(WaitReason::Room)
+        RequestSchedulingOutcome::Waits(WaitReason::Room)
     }
 
     fn start(&mut self, request: &QueuedRequest, placements: &[DevicePlacement]) {
@@ -261,7 +261,7 @@ impl SchedulerPass {
         {
             capacity::occupy(&mut reservation.at_start.gpus, hold_index, placements);
         }
-        self.input.holds.push(PartitionHold {
+        self.input.holds.push(AllocatedPartition {
             owner: request.owner.clone(),
             quota_amount: request.quota_amount,
             frees_at: Some(end),
@@ -311,7 +311,7 @@ impl SchedulerPass {
     /// backfill brought to the quota would lose its reservation.
     fn leaves_quota_for_head(
         &self,
-        reservation: &HeadReservation,
+        reservation: &QueueHeadReservation,
         placements: &[DevicePlacement],
     ) -> bool {
         let mib: u64 = placements
@@ -343,10 +343,10 @@ impl SchedulerPass {
                 hold.frees_at = Some(soonest);
             }
         }
-        let mut at_start = Timeline::of(&self.input);
+        let mut at_start = PoolCapacityTimeline::of(&self.input);
         self.reservation = at_start
             .wait_for(&head.demand)
-            .map(|placements| HeadReservation {
+            .map(|placements| QueueHeadReservation {
                 priority: head.priority,
                 owner: head.owner.clone(),
                 quota_amount: head.quota_amount,

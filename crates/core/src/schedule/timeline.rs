@@ -9,14 +9,14 @@ use crate::model::WallTime;
 
 /// A pool's GPUs at a time that can be moved forward, which frees the holds that have ended.
 #[derive(Clone)]
-pub struct Timeline {
+pub struct PoolCapacityTimeline {
     pub now: WallTime,
     pub gpus: Vec<GpuCapacity>,
     /// Each entry is the time at which a hold is freed, and the hold's index. The earliest is on top.
     pub ends: BinaryHeap<Reverse<(WallTime, usize)>>,
 }
 
-impl Timeline {
+impl PoolCapacityTimeline {
     pub fn of(input: &SchedulerInput) -> Self {
         let ends = input
             .holds

@@ -1,9 +1,9 @@
 //! The backend of any GPU whose driver offers mdevs through the kernel's interface alone, such as
 //! Intel's GVT-g.
 
-use vgpuctl_core::model::{BackendCapabilities, Gpu, Problem, Step};
+use vgpuctl_core::model::{BackendCapabilities, ObservedGpu, Problem, Step};
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{GpuBackend, Host, binding, catalogue, definitions, vgpu};
 
 pub struct GenericMdevBackend;
@@ -13,14 +13,14 @@ impl GpuBackend for GenericMdevBackend {
         BackendCapabilities::default()
     }
 
-    fn describe(&self, host: &Host, mut gpu: Gpu, _with_nvml: bool) -> Gpu {
+    fn describe(&self, host: &Host, mut gpu: ObservedGpu, _with_nvml: bool) -> ObservedGpu {
         if !gpu.is_passed_through() && !gpu.is_half_unbound() {
             gpu.catalogue = Some(catalogue::from_sysfs(host, &gpu).unwrap_or_default());
         }
         gpu
     }
 
-    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem> {
+    fn perform(&self, context: &StepExecutionContext<'_>) -> Result<(), Problem> {
         match context.step {
             Step::BindDriver { driver } => binding::bind(context, driver),
             Step::CreateVgpu(identity) => vgpu::create(context, identity),

@@ -5,10 +5,12 @@ mod mdev;
 mod nvidia;
 pub mod nvidia_observe;
 
-use vgpuctl_core::model::{BackendCapabilities, DeviceId, Gpu, GpuLoad, PciAddress, Problem};
+use vgpuctl_core::model::{
+    BackendCapabilities, GpuLoad, ObservedGpu, PciAddress, PciDeviceId, Problem,
+};
 
 use crate::Host;
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 
 /// One vendor's way to read what a GPU offers and has, and to run a step on it.
 pub trait GpuBackend {
@@ -22,7 +24,7 @@ pub trait GpuBackend {
 
     /// Adds what only the driver knows to what sysfs has shown. The call can hang. If `with_nvml`
     /// is false, it opens no client that would keep another GPU from being rebound.
-    fn describe(&self, host: &Host, gpu: Gpu, with_nvml: bool) -> Gpu;
+    fn describe(&self, host: &Host, gpu: ObservedGpu, with_nvml: bool) -> ObservedGpu;
 
     /// Reads how hard the GPU is working. The call can hang.
     fn measure(&self, _host: &Host, _gpu: PciAddress) -> GpuLoad {
@@ -30,10 +32,10 @@ pub trait GpuBackend {
     }
 
     /// Runs one step, and succeeds only once the host shows it. The call can hang.
-    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem>;
+    fn perform(&self, context: &StepExecutionContext<'_>) -> Result<(), Problem>;
 }
 
-pub fn backend_of(id: DeviceId) -> &'static dyn GpuBackend {
+pub fn backend_of(id: PciDeviceId) -> &'static dyn GpuBackend {
     if id.is_nvidia() {
         &nvidia::NvidiaBackend
     } else {

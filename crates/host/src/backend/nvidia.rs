@@ -1,10 +1,10 @@
 //! The backend of NVIDIA's GPUs, through NVML, `sriov-manage` and sysfs.
 
 use vgpuctl_core::model::{
-    BackendCapabilities, Gpu, GpuLoad, NVIDIA_DRIVER, PciAddress, Problem, Step,
+    BackendCapabilities, GpuLoad, NVIDIA_DRIVER, ObservedGpu, PciAddress, Problem, Step,
 };
 
-use crate::step::StepContext;
+use crate::step::StepExecutionContext;
 use crate::{GpuBackend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
 
 pub struct NvidiaBackend;
@@ -24,7 +24,7 @@ impl GpuBackend for NvidiaBackend {
             .any(|path| host.programs.is_installed(path))
     }
 
-    fn describe(&self, host: &Host, gpu: Gpu, with_nvml: bool) -> Gpu {
+    fn describe(&self, host: &Host, gpu: ObservedGpu, with_nvml: bool) -> ObservedGpu {
         super::nvidia_observe::describe_gpu(host, gpu, with_nvml)
     }
 
@@ -32,7 +32,7 @@ impl GpuBackend for NvidiaBackend {
         load::measure(host, gpu)
     }
 
-    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem> {
+    fn perform(&self, context: &StepExecutionContext<'_>) -> Result<(), Problem> {
         match context.step {
             Step::EnableVfs { count } => sriov::set_count(context, *count),
             Step::DisableVfs => sriov::set_count(context, 0),

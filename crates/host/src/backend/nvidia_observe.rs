@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use vgpuctl_core::model::{CudaInfo, Gpu, LiveVgpu, NvmlUnavailable, TypeCatalogue};
+use vgpuctl_core::model::{
+    GpuCudaDetails, LiveVgpu, NvmlUnavailableReason, ObservedGpu, TypeCatalogue,
+};
 
 use crate::nvml::{NvmlCode, NvmlGpu, NvmlResult, NvmlResultExt, optional};
 use crate::{Host, catalogue, clients, holders, mig, modes, nvidia_proc, vgpu};
@@ -12,7 +14,7 @@ const FIRST_BRANCH_WITH_RESERVED_SLOTS: u32 = 570;
 /// The driver's id for a slot that has not been chosen.
 const NO_SLOT: u32 = 0xffff;
 
-pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
+pub fn describe_gpu(host: &Host, mut gpu: ObservedGpu, with_nvml: bool) -> ObservedGpu {
     if !gpu.is_on_required_driver() {
         return gpu;
     }
@@ -32,18 +34,18 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
             Err(error)
                 if error.is(NvmlCode::NO_PERMISSION) && !nix::unistd::geteuid().is_root() =>
             {
-                NvmlUnavailable::NeedsRoot
+                NvmlUnavailableReason::NeedsRoot
             }
-            Err(error) if error.is(NvmlCode::DRIVER_NOT_LOADED) => NvmlUnavailable::Starting,
+            Err(error) if error.is(NvmlCode::DRIVER_NOT_LOADED) => NvmlUnavailableReason::Starting,
             Err(error) => {
                 gpu.is_off_the_bus |= error.is(NvmlCode::GPU_IS_LOST);
-                NvmlUnavailable::Failed(error.to_string())
+                NvmlUnavailableReason::Failed(error.to_string())
             }
         }
     } else {
-        NvmlUnavailable::YieldedToSriovManage
+        NvmlUnavailableReason::YieldedToSriovManage
     };
-    Gpu {
+    ObservedGpu {
         catalogue: catalogue::from_sysfs(host, &before),
         // A GPU that needs a reset may refuse the other calls, which is when these matter most.
         recovery_action: gpu.recovery_action,
@@ -59,7 +61,7 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
 /// until its record stands in for both.
 fn read_catalogue(
     nvml: &dyn NvmlGpu,
-    gpu: &mut Gpu,
+    gpu: &mut ObservedGpu,
     mig_capable: bool,
     has_unbind_lock: bool,
 ) -> NvmlResult<Option<TypeCatalogue>> {
@@ -80,18 +82,18 @@ fn read_catalogue(
         .failed_readings
         .description
         .clone()
-        .map(NvmlUnavailable::Failed);
+        .map(NvmlUnavailableReason::Failed);
     Ok(catalogue)
 }
 
 /// Says whether the time-sliced vGPUs are of several sizes, which only mixed-size mode allows.
-fn has_several_sizes(gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
+fn has_several_sizes(gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> bool {
     let size_of = |live: &LiveVgpu| catalogue.vgpu_type(&live.type_id)?.framebuffer_mib;
     let sizes: BTreeSet<u64> = gpu.vgpus.iter().filter_map(size_of).collect();
     !gpu.mig_mode && sizes.len() > 1
 }
 
-fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()> {
+fn read_nvml(host: &Host, gpu: &mut ObservedGpu, has_unbind_lock: bool) -> NvmlResult<()> {
     let nvml = host.nvml.open(gpu.address)?;
     let nvml: &dyn NvmlGpu = &*nvml;
     gpu.recovery_action = nvml.recovery_action().ok();
@@ -122,11 +124,13 @@ fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()
             .ok()
             .map(|bytes| bytes.div_ceil(1 << 20));
         let generation = nvml.compute_capability().ok();
-        gpu.cuda = minor.zip(generation).map(|(minor, generation)| CudaInfo {
-            minor,
-            generation,
-            reserved_mib,
-        });
+        gpu.cuda = minor
+            .zip(generation)
+            .map(|(minor, generation)| GpuCudaDetails {
+                minor,
+                generation,
+                reserved_mib,
+            });
     }
 
     let mut read_mig = || {
@@ -143,7 +147,7 @@ fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()
     };
     match read_mig() {
         Err(error) if error.is(NvmlCode::NO_PERMISSION) => {
-            gpu.nvml_unavailable = Some(NvmlUnavailable::NeedsRoot)
+            gpu.nvml_unavailable = Some(NvmlUnavailableReason::NeedsRoot)
         }
         instances => gpu.mig_instances = instances?,
     }
@@ -159,7 +163,7 @@ fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()
 
 /// Nothing else shows a CUDA process, so this reading is not optional. The driver refuses it to
 /// anyone but root, which only hides users that `apply` will see.
-fn read_cuda_processes(host: &Host, nvml: &dyn NvmlGpu, gpu: &mut Gpu) -> NvmlResult<()> {
+fn read_cuda_processes(host: &Host, nvml: &dyn NvmlGpu, gpu: &mut ObservedGpu) -> NvmlResult<()> {
     for client in nvml
         .compute_processes()
         .or_unsupported_or_denied()?
@@ -183,7 +187,7 @@ fn read_cuda_processes(host: &Host, nvml: &dyn NvmlGpu, gpu: &mut Gpu) -> NvmlRe
 fn read_vgpu_placements(
     host: &Host,
     nvml: &dyn NvmlGpu,
-    gpu: &mut Gpu,
+    gpu: &mut ObservedGpu,
     catalogue: &TypeCatalogue,
     is_described: bool,
 ) -> NvmlResult<()> {

@@ -5,7 +5,7 @@ use std::io;
 use roxmltree::{Document, Node};
 use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, PciAddress};
 
-use super::{ClaimSourceFiles, qemu, truncate_name, xml_bounds};
+use super::{ClaimFileReader, qemu, truncate_name, xml_bounds};
 
 /// libvirt itself reads no more of a domain.
 pub const MAX_BYTES: u64 = 10 << 20;
@@ -31,7 +31,7 @@ pub fn hostdev_xml(device: DeviceRef) -> String {
 }
 
 /// Reads a domain, or the status file of a running one, which wraps it.
-pub fn parse_domain(xml: &str, files: &mut ClaimSourceFiles) -> io::Result<Claim> {
+pub fn parse_domain(xml: &str, files: &mut ClaimFileReader) -> io::Result<Claim> {
     let document = parse_document(xml)?;
     let root = document.root_element();
     let running = root.has_tag_name("domstatus");
@@ -58,7 +58,7 @@ pub fn parse_domain(xml: &str, files: &mut ClaimSourceFiles) -> io::Result<Claim
 pub fn parse_snapshot(
     xml: &str,
     guest: &str,
-    files: &mut ClaimSourceFiles,
+    files: &mut ClaimFileReader,
 ) -> io::Result<Vec<Claim>> {
     let document = parse_document(xml)?;
     let root = document.root_element();
@@ -104,7 +104,7 @@ fn uuid(domain: Node<'_, '_>) -> Option<uuid::Uuid> {
     text(domain, "uuid")?.trim().parse().ok()
 }
 
-fn devices(domain: Node<'_, '_>, files: &mut ClaimSourceFiles) -> io::Result<Vec<DeviceRef>> {
+fn devices(domain: Node<'_, '_>, files: &mut ClaimFileReader) -> io::Result<Vec<DeviceRef>> {
     let mut devices = hostdevs(domain)?;
     let arguments = children(domain, "commandline").flat_map(|line| children(line, "arg"));
     let arguments: Vec<String> = arguments
@@ -175,7 +175,7 @@ mod tests {
     fn parse(xml: &str) -> io::Result<Claim> {
         parse_domain(
             xml,
-            &mut ClaimSourceFiles::new(&crate::Host::linux(tempfile::tempdir()?.path())),
+            &mut ClaimFileReader::new(&crate::Host::linux(tempfile::tempdir()?.path())),
         )
     }
 

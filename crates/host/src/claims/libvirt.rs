@@ -6,7 +6,7 @@ use std::path::Path;
 use vgpuctl_core::model::{Claim, ClaimOrigin};
 
 use super::{
-    ClaimReading, ClaimSource, ClaimSourceFiles, domain_xml, is_emptied_by_a_boot, save_image,
+    ClaimFileReader, ClaimSource, ClaimSourceScan, domain_xml, is_emptied_by_a_boot, save_image,
     truncate_name,
 };
 use crate::Host;
@@ -70,8 +70,8 @@ impl ClaimSource for LibvirtDomainDir {
         is_expected.then_some("mount it, or check the path in `domain_dirs`")
     }
 
-    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading {
-        let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
+    fn read(&self, files: &mut ClaimFileReader) -> ClaimSourceScan {
+        let mut reading = ClaimSourceScan::with_limit(MAX_HOSTDEVS);
         for path in reading.list(&files.host.root.path(&self.directory), files) {
             // The editor nano leaves its copy of a domain as `NAME.xml.save`.
             let is_editor_copy = has_extension(&path.with_extension(""), "xml");
@@ -100,8 +100,8 @@ impl ClaimSource for LibvirtSnapshotDir {
         true
     }
 
-    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading {
-        let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
+    fn read(&self, files: &mut ClaimFileReader) -> ClaimSourceScan {
+        let mut reading = ClaimSourceScan::with_limit(MAX_HOSTDEVS);
         let mut guests = reading.list(&files.host.root.path(&self.0), files);
         guests.retain(|path| path.is_dir());
         for directory in guests {
@@ -124,12 +124,12 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|actual| actual == extension)
 }
 
-fn read_domain(path: &Path, files: &mut ClaimSourceFiles) -> io::Result<Vec<Claim>> {
+fn read_domain(path: &Path, files: &mut ClaimFileReader) -> io::Result<Vec<Claim>> {
     let xml = files.read_text(path, domain_xml::MAX_BYTES)?;
     Ok(vec![domain_xml::parse_domain(&xml, files)?])
 }
 
-fn read_save_image(path: &Path, files: &mut ClaimSourceFiles) -> io::Result<Vec<Claim>> {
+fn read_save_image(path: &Path, files: &mut ClaimFileReader) -> io::Result<Vec<Claim>> {
     let xml = save_image::domain_xml(files.open(path)?)?;
     Ok(vec![Claim {
         origin: ClaimOrigin::SaveImage,

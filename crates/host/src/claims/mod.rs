@@ -19,7 +19,7 @@ use vgpuctl_core::model::Claim;
 use crate::Host;
 
 pub use domain_xml::hostdev_xml;
-pub use source_files::{ClaimSourceFiles, DirectoryIdentity};
+pub use source_files::{ClaimFileReader, DirectoryIdentity};
 
 /// No platform gives a guest or a snapshot a name as long as this.
 const MAX_NAME_CHARACTERS: usize = 256;
@@ -49,11 +49,11 @@ pub trait ClaimSource {
     }
 
     /// Reads every claim, and notes each file that cannot be understood.
-    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading;
+    fn read(&self, files: &mut ClaimFileReader) -> ClaimSourceScan;
 }
 
 /// The result of reading one source.
-pub struct ClaimReading {
+pub struct ClaimSourceScan {
     pub claims: Vec<Claim>,
     /// Each entry has a path and the reason why that cannot be read.
     pub unreadable: Vec<String>,
@@ -61,7 +61,7 @@ pub struct ClaimReading {
     max_devices: usize,
 }
 
-impl ClaimReading {
+impl ClaimSourceScan {
     fn with_limit(max_devices: usize) -> Self {
         Self {
             claims: Vec::new(),
@@ -76,7 +76,7 @@ impl ClaimReading {
     }
 
     /// Lists a directory, or notes that it cannot be read.
-    fn list(&mut self, directory: &Path, files: &mut ClaimSourceFiles) -> Vec<PathBuf> {
+    fn list(&mut self, directory: &Path, files: &mut ClaimFileReader) -> Vec<PathBuf> {
         files.list(directory).unwrap_or_else(|error| {
             self.note_unreadable(directory, &error);
             Vec::new()

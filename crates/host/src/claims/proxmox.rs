@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use uuid::Uuid;
 use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, OnDemandVgpu, PciAddress};
 
-use super::{ClaimReading, ClaimSource, ClaimSourceFiles, device_count, qemu, truncate_name};
+use super::{ClaimFileReader, ClaimSource, ClaimSourceScan, device_count, qemu, truncate_name};
 use crate::Host;
 
 /// This directory is a link to the node's own part of the cluster file system, and is absent until
@@ -27,7 +27,7 @@ const MAX_DEVICES_OF_A_MAPPING: usize = 4096;
 const HOSTPCI_ENTRIES: u32 = 16;
 
 /// This node's functions in each mapping, by the mapping's name.
-type PciMappings = BTreeMap<String, Vec<PciAddress>>;
+type ProxmoxPciMappings = BTreeMap<String, Vec<PciAddress>>;
 
 pub struct ProxmoxVmConfigs;
 
@@ -49,9 +49,9 @@ impl ClaimSource for ProxmoxVmConfigs {
             .then_some("start pve-cluster.service, which mounts it")
     }
 
-    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading {
+    fn read(&self, files: &mut ClaimFileReader) -> ClaimSourceScan {
         let root = files.host.root.clone();
-        let mut reading = ClaimReading::with_limit(MAX_DEVICES);
+        let mut reading = ClaimSourceScan::with_limit(MAX_DEVICES);
         let paths = reading.list(&root.path(VM_CONFIGS), files);
         if paths.is_empty() {
             return reading;
@@ -91,7 +91,7 @@ fn vmid_of(path: &Path) -> Option<u32> {
 }
 
 /// One section of a VM config. The live config is the first, and has no header.
-struct VmConfigSection<'a> {
+struct ProxmoxConfigSection<'a> {
     /// The snapshot's name is `None` for the live config and for `[PENDING]`, which the next cold
     /// start applies.
     snapshot: Option<&'a str>,
@@ -100,7 +100,7 @@ struct VmConfigSection<'a> {
 
 /// Splits a config into sections. It leaves out `[special:…]`, which holds no devices, and the
 /// sections that Proxmox itself skips.
-fn parse_sections(config: &str) -> Vec<VmConfigSection<'_>> {
+fn parse_sections(config: &str) -> Vec<ProxmoxConfigSection<'_>> {
     let is_snapshot_name = |name: &str| {
         name.len() >= 2
             && name.starts_with(|first: char| first.is_ascii_alphabetic())
@@ -108,7 +108,7 @@ fn parse_sections(config: &str) -> Vec<VmConfigSection<'_>> {
                 .chars()
                 .all(|letter| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-'))
     };
-    let mut sections = vec![VmConfigSection {
+    let mut sections = vec![ProxmoxConfigSection {
         snapshot: None,
         values: BTreeMap::new(),
     }];
@@ -125,7 +125,7 @@ fn parse_sections(config: &str) -> Vec<VmConfigSection<'_>> {
                 Some(name)
             };
             if !is_skipping {
-                sections.push(VmConfigSection {
+                sections.push(ProxmoxConfigSection {
                     snapshot,
                     values: BTreeMap::new(),
                 });
@@ -142,13 +142,13 @@ fn parse_sections(config: &str) -> Vec<VmConfigSection<'_>> {
 /// One VM of Proxmox VE, with what its config refers to.
 struct ProxmoxVm<'a> {
     vmid: u32,
-    mappings: &'a PciMappings,
+    mappings: &'a ProxmoxPciMappings,
     /// Proxmox has reserved these functions for a start of the VM, or while it runs.
     reserved: Option<&'a Vec<PciAddress>>,
 }
 
 impl ProxmoxVm<'_> {
-    fn claims(&self, config: &str, files: &mut ClaimSourceFiles) -> io::Result<Vec<Claim>> {
+    fn claims(&self, config: &str, files: &mut ClaimFileReader) -> io::Result<Vec<Claim>> {
         let sections = parse_sections(config);
         let live_value = |key: &str| {
             sections
@@ -217,9 +217,9 @@ impl ProxmoxVm<'_> {
 
     fn add_devices(
         &self,
-        section: &VmConfigSection<'_>,
+        section: &ProxmoxConfigSection<'_>,
         claim: &mut Claim,
-        files: &mut ClaimSourceFiles,
+        files: &mut ClaimFileReader,
     ) -> io::Result<()> {
         for index in 0..HOSTPCI_ENTRIES {
             let key = format!("hostpci{index}");
@@ -301,8 +301,8 @@ fn parse_functions(text: &str) -> Option<Vec<PciAddress>> {
 
 /// A mapping is its name on a line, and then an indented `map node=…,path=…` for each alternative.
 /// Proxmox skips a line that it cannot read.
-fn parse_mappings(text: &str, node: &str) -> PciMappings {
-    let mut mappings = PciMappings::new();
+fn parse_mappings(text: &str, node: &str) -> ProxmoxPciMappings {
+    let mut mappings = ProxmoxPciMappings::new();
     let mut name = "";
     for line in text
         .lines()
@@ -325,7 +325,7 @@ fn parse_mappings(text: &str, node: &str) -> PciMappings {
 
 /// Reads lines of `ADDRESS VMID time:EPOCH` or `ADDRESS VMID pid:PID`, and gives those that still
 /// hold, by VMID.
-fn parse_reservations(text: &str, files: &ClaimSourceFiles) -> BTreeMap<u32, Vec<PciAddress>> {
+fn parse_reservations(text: &str, files: &ClaimFileReader) -> BTreeMap<u32, Vec<PciAddress>> {
     let kernel = &files.host.kernel;
     let now = kernel
         .date()

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use super::{ClaimSourceFiles, truncate_name};
+use super::{ClaimFileReader, truncate_name};
 use crate::pci;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 type QemuProperties = Vec<(String, String)>;
 
-pub fn devices(arguments: &[String], files: &mut ClaimSourceFiles) -> io::Result<Vec<DeviceRef>> {
+pub fn devices(arguments: &[String], files: &mut ClaimFileReader) -> io::Result<Vec<DeviceRef>> {
     let mut properties = QemuProperties::new();
     for (option, value) in arguments.iter().zip(arguments.iter().skip(1)) {
         // QEMU takes each option with one dash or two.
@@ -37,7 +37,7 @@ pub fn devices(arguments: &[String], files: &mut ClaimSourceFiles) -> io::Result
 pub fn device(
     property: &str,
     value: &str,
-    files: &ClaimSourceFiles,
+    files: &ClaimFileReader,
 ) -> io::Result<Option<DeviceRef>> {
     let device = match property {
         "host" => host_address(value).map(DeviceRef::Pci),
@@ -136,7 +136,7 @@ fn global_property(properties: &QemuProperties) -> Option<(String, String)> {
 
 /// Reads the file of `-readconfig`, which has sections such as `[device "id"]` with lines of
 /// `name = "value"`.
-fn read_config_file(path: &str, files: &mut ClaimSourceFiles) -> io::Result<QemuProperties> {
+fn read_config_file(path: &str, files: &mut ClaimFileReader) -> io::Result<QemuProperties> {
     let text = files
         .read_text(&files.host.root.path(path), MAX_CONFIG_BYTES)
         .map_err(|error| {
@@ -203,7 +203,7 @@ fn host_address(text: &str) -> Option<PciAddress> {
 /// Every path to a device in sysfs ends in its UUID or address, except a GPU's `virtfnN` link. The
 /// device need not exist, so that link is not followed: SR-IOV's offset and stride say where it
 /// leads.
-fn sysfs_device(path: &Path, files: &ClaimSourceFiles) -> Option<DeviceRef> {
+fn sysfs_device(path: &Path, files: &ClaimFileReader) -> Option<DeviceRef> {
     let name = path.file_name()?.to_str()?;
     let Some(index) = name.strip_prefix("virtfn") else {
         return name.parse().ok();

@@ -51,7 +51,7 @@ impl FileStamp {
 }
 
 /// The files and directories that one reading of the sources has used.
-pub struct ClaimSourceFiles {
+pub struct ClaimFileReader {
     pub host: Host,
     stamps: Vec<(PathBuf, Result<FileStamp, io::ErrorKind>)>,
     listings: Vec<(PathBuf, Option<Vec<PathBuf>>)>,
@@ -59,7 +59,7 @@ pub struct ClaimSourceFiles {
     began: SystemTime,
 }
 
-impl ClaimSourceFiles {
+impl ClaimFileReader {
     pub fn new(host: &Host) -> Self {
         Self {
             host: host.clone(),
@@ -158,7 +158,7 @@ mod tests {
             let host = Host::linux(scratch.path());
             fs::create_dir(host.root.path("/guests")).unwrap();
             fs::write(host.root.path("/guests/old.xml"), "one").unwrap();
-            let mut files = ClaimSourceFiles::new(&host);
+            let mut files = ClaimFileReader::new(&host);
             for path in files.list(&host.root.path("/guests")).unwrap() {
                 files.read_text(&path, 100).unwrap();
             }

@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
-use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
+use vgpuctl_core::model::{GpuEngineUtilization, PciAddress, SliceRange};
 use vgpuctl_core::paths::HostRoot;
 
 use super::buffers::{LIST_CAPACITY, Zeroable, read_list, read_text, read_value, struct_version};
@@ -377,7 +377,7 @@ impl NvmlGpu for NvmlSession {
             .map(|rates| rates.gpu)
     }
 
-    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, GpuEngineUtilization)>> {
         let mut value_type = 0;
         let samples = read_list(LIST_CAPACITY, |samples, count| {
             call!(
@@ -388,7 +388,7 @@ impl NvmlGpu for NvmlSession {
         // SAFETY: every member of the union is a plain number, and all of it was zeroed before the
         // call.
         let percent = |value: sys::nvmlValue_t| unsafe { value.uiVal };
-        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| EngineUtilization {
+        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| GpuEngineUtilization {
             sm: percent(sample.smUtil),
             memory: percent(sample.memUtil),
             encoder: percent(sample.encUtil),

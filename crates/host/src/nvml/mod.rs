@@ -9,7 +9,7 @@ mod ffi;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
+use vgpuctl_core::model::{GpuEngineUtilization, PciAddress, SliceRange};
 
 pub use ffi::NvmlLibrary;
 
@@ -70,7 +70,7 @@ pub trait NvmlGpu {
     fn utilization(&self) -> NvmlResult<u32>;
     /// Gives each vGPU's utilization over all the samples that the driver has kept. The error is
     /// NOT_FOUND if it has none.
-    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>>;
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, GpuEngineUtilization)>>;
     fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64>;
     /// Says whether a vGPU is licensed, and gives its state. The error DRIVER_NOT_LOADED speaks of
     /// the guest's driver.

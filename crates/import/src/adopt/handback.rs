@@ -3,20 +3,20 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use vgpuctl_agent::reconcile::{self, ProgressCallback, RunRequest, save_document};
+use vgpuctl_agent::reconcile::{self, ProgressCallback, ReconcileRequest, save_document};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    DeviceRef, HostUsers, Layout, PciAddress, Problem, ProblemCode, VfioNodes, Vgpu,
+    DeviceRef, HostDeviceUsers, Layout, PciAddress, Problem, ProblemCode, VfioNodes, Vgpu,
     comma_separated,
 };
 use vgpuctl_core::paths;
-use vgpuctl_host::owners::{self, UnitSymlink};
+use vgpuctl_host::owners::{self, SystemdUnitSymlink};
 use vgpuctl_host::{ConfigSource, Host, definitions, files};
 
 use super::{AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, reload_systemd};
 
 /// The changes that `vgpuctl adopt --undo` has made.
-pub struct HandbackReport {
+pub struct AdoptUndoReport {
     pub owners: Vec<String>,
     /// The config files, under their new names.
     pub files: Vec<PathBuf>,
@@ -30,7 +30,7 @@ pub fn hand_back(
     host: &Host,
     source: &ConfigSource,
     progress: ProgressCallback<'_>,
-) -> Result<HandbackReport, Problem> {
+) -> Result<AdoptUndoReport, Problem> {
     let Some(adoption) = AdoptionRecord::load(host)? else {
         return Err(Problem::invalid(
             ProblemCode::NotAdopted,
@@ -38,7 +38,7 @@ pub fn hand_back(
             "to let one GPU go, run `vgpuctl unmanage`",
         ));
     };
-    let report = reconcile::run(host, &source.load(), &RunRequest::default(), progress);
+    let report = reconcile::run(host, &source.load(), &ReconcileRequest::default(), progress);
     let records = reconcile::load_records(host)?
         .into_iter()
         .collect::<Result<Vec<_>, _>>()?;
@@ -150,7 +150,7 @@ pub fn hand_back(
         }
     }
     save_document(&host.root, paths::ADOPTION, None::<&AdoptionRecord>)?;
-    Ok(HandbackReport {
+    Ok(AdoptUndoReport {
         owners: owners::unit_names(&adoption.links),
         files,
         gpus,
@@ -169,7 +169,7 @@ fn has_vgpu(layout: &Layout, vgpu: &Vgpu) -> bool {
 fn check_newer_parts(
     former: &GpuBeforeAdoption,
     applied: &Layout,
-    usage: &HostUsers,
+    usage: &HostDeviceUsers,
 ) -> Result<Vec<Problem>, Problem> {
     let gpu = former.pci_address;
     let old = &former.layout;
@@ -217,7 +217,7 @@ fn check_newer_parts(
     Ok(warnings)
 }
 
-fn restore_link(host: &Host, link: &UnitSymlink) -> Result<(), Problem> {
+fn restore_link(host: &Host, link: &SystemdUnitSymlink) -> Result<(), Problem> {
     let path = link.path(&host.root);
     let dir = path.parent().unwrap_or(&path);
     let made =

@@ -15,7 +15,7 @@ use vgpuctl_agent::reconcile::load_checked;
 use vgpuctl_core::model::{Layout, PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
-use vgpuctl_host::owners::UnitSymlink;
+use vgpuctl_host::owners::SystemdUnitSymlink;
 
 pub use handback::hand_back;
 pub use on_demand::AdoptNovaOptions;
@@ -27,7 +27,7 @@ const CONFIG_DIR: &str = "/etc/vgpuctl";
 /// The stored record of how the host was, as far as adopting it changed that.
 #[derive(Default, Serialize, Deserialize)]
 struct AdoptionRecord {
-    links: Vec<UnitSymlink>,
+    links: Vec<SystemdUnitSymlink>,
     /// The files that the adoption wrote in the config's directory.
     files: Vec<String>,
     gpus: Vec<GpuBeforeAdoption>,
@@ -42,7 +42,7 @@ impl AdoptionRecord {
                 .file_name()
                 .is_some_and(|name| *name == **text)
         };
-        let is_inside = |link: &UnitSymlink| is_name(&link.dir) && is_name(&link.unit);
+        let is_inside = |link: &SystemdUnitSymlink| is_name(&link.dir) && is_name(&link.unit);
         load_checked(&host.root, paths::ADOPTION, |adoption: &Self| {
             if !adoption.links.iter().all(is_inside) {
                 return Err("it has a link outside systemd's directory");
@@ -70,7 +70,7 @@ struct SavedMdevctlDefinition {
 
 /// Reloads systemd if any link has changed. A failure is only a warning, since the next boot reads
 /// the links anew.
-fn reload_systemd(host: &Host, links: &[UnitSymlink]) -> Option<Problem> {
+fn reload_systemd(host: &Host, links: &[SystemdUnitSymlink]) -> Option<Problem> {
     if links.is_empty() {
         return None;
     }

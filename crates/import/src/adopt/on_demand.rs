@@ -5,12 +5,14 @@
 
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::{GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
 use vgpuctl_core::capacity::room_for_type;
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
-use vgpuctl_core::model::{Gpu, Problem, ProblemCode, ProblemKind, VgpuInterface, VgpuType};
+use vgpuctl_core::model::{
+    ObservedGpu, Problem, ProblemCode, ProblemKind, VgpuInterface, VgpuType,
+};
 use vgpuctl_host::{Host, files};
-use vgpuctl_nova::{LayoutSource, NovaConfSources};
+use vgpuctl_nova::{NovaConfSources, NovaLayoutChoice};
 
 /// A platform that makes a vGPU at each start of a guest, and uses none that it has not made.
 struct OnDemandPlatform {
@@ -65,7 +67,11 @@ pub struct AdoptNovaOptions {
 
 /// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
 /// operator's own is their decision, and gets a warning if it seems to do the same.
-pub fn check(host: &Host, adopted: &[&GpuReport], nova: &AdoptNovaOptions) -> Vec<Problem> {
+pub fn check(
+    host: &Host,
+    adopted: &[&GpuReconcileReport],
+    nova: &AdoptNovaOptions,
+) -> Vec<Problem> {
     let nova_sources = nova_sources(host, nova);
     let mut problems = Vec::new();
     for gpu_report in adopted {
@@ -110,7 +116,7 @@ pub fn on_demand_platform(host: &Host, has_mdevs: bool) -> Option<&'static str> 
         .map(|platform| platform.name)
 }
 
-fn platform_refusal(gpu: &Gpu, name: &str) -> Problem {
+fn platform_refusal(gpu: &ObservedGpu, name: &str) -> Problem {
     let message = format!(
         "{name} makes vGPUs on demand, and under a definition vgpuctl would remove those that it makes on {}",
         gpu.address
@@ -148,8 +154,8 @@ fn nova_sources(host: &Host, options: &AdoptNovaOptions) -> Option<NovaConfSourc
 
 fn nova_refusal(
     host: &Host,
-    gpu_report: &GpuReport,
-    gpu: &Gpu,
+    gpu_report: &GpuReconcileReport,
+    gpu: &ObservedGpu,
     sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Option<Problem> {
@@ -193,7 +199,7 @@ fn nova_refusal(
 }
 
 /// Returns a type of which the GPU can take more, and how many. A type that is in use comes first.
-fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
+fn spare_room(gpu: &ObservedGpu) -> Option<(&VgpuType, u32)> {
     let catalogue = gpu.catalogue.as_ref()?;
     let room = |vgpu_type: &VgpuType| match (
         vgpu_type.backing,
@@ -230,7 +236,7 @@ fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
 /// is what `nova check` would find if the GPU were managed as it is now.
 fn nova_makes_mdevs(
     host: &Host,
-    gpu_report: &GpuReport,
+    gpu_report: &GpuReconcileReport,
     sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Result<bool, Problem> {
@@ -238,11 +244,11 @@ fn nova_makes_mdevs(
     settings.release = release;
     let mut managed = gpu_report.clone();
     managed.observed.layout = Some(gpu_report.observed.baseline.clone());
-    let report = RunReport {
+    let report = ReconcileReport {
         gpus: vec![managed],
-        ..RunReport::default()
+        ..ReconcileReport::default()
     };
-    let (offers, _) = vgpuctl_nova::offers(&report, LayoutSource::Applied, &settings);
+    let (offers, _) = vgpuctl_nova::offers(&report, NovaLayoutChoice::Applied, &settings);
     let (files_read, mut differences) =
         vgpuctl_nova::compare_conf(host, &report, &offers, sources, &settings);
     if files_read.is_empty() && !differences.is_empty() {

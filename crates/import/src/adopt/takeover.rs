@@ -4,11 +4,11 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use uuid::Uuid;
-use vgpuctl_agent::reconcile::{self, GpuReport, RunReport, save_document};
+use vgpuctl_agent::reconcile::{self, GpuReconcileReport, ReconcileReport, save_document};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, Layout, Problem, ProblemCode};
 use vgpuctl_core::paths;
-use vgpuctl_host::owners::{self, UnitSymlink};
+use vgpuctl_host::owners::{self, SystemdUnitSymlink};
 use vgpuctl_host::{Host, definitions, files};
 
 use super::{
@@ -23,7 +23,7 @@ const SERVICE: &str = "vgpuctl.service";
 pub struct AdoptionPlan {
     /// The config for the GPUs that no definition selects.
     pub draft: ConfigDraft,
-    pub unit_links: Vec<UnitSymlink>,
+    pub unit_links: Vec<SystemdUnitSymlink>,
     pub enables_service: bool,
     /// Mdevs that udev starts, and that vgpuctl is to start instead.
     pub auto_mdevs: Vec<Uuid>,
@@ -35,7 +35,10 @@ pub struct AdoptionPlan {
 }
 
 /// Returns the unit that is for this GPU, as far as its name tells.
-fn unit_for<'a>(gpu_report: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a str> {
+fn unit_for<'a>(
+    gpu_report: &GpuReconcileReport,
+    links: &'a [SystemdUnitSymlink],
+) -> Option<&'a str> {
     let needs_vfs = gpu_report
         .observed
         .gpu
@@ -62,17 +65,23 @@ fn unit_for<'a>(gpu_report: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a 
 impl AdoptionPlan {
     /// Plans the adoption. `report` is an observation of every GPU under `config`, which is the
     /// config in `/etc/vgpuctl`.
-    pub fn plan(host: &Host, config: &Config, report: &RunReport, nova: &AdoptNovaOptions) -> Self {
+    pub fn plan(
+        host: &Host,
+        config: &Config,
+        report: &ReconcileReport,
+        nova: &AdoptNovaOptions,
+    ) -> Self {
         let links = owners::known_unit_links(&host.root);
         // A config of the operator's may leave GPUs out on purpose, unless these are about to lose their owner.
         let covers_all = config.definitions.is_empty() || !links.is_empty();
-        let is_drafted = |gpu_report: &&GpuReport| covers_all && gpu_report.definition.is_none();
+        let is_drafted =
+            |gpu_report: &&GpuReconcileReport| covers_all && gpu_report.definition.is_none();
         let draft = from_host(host, report.gpus.iter().filter(is_drafted));
-        let is_adopted = |gpu_report: &&GpuReport| {
+        let is_adopted = |gpu_report: &&GpuReconcileReport| {
             gpu_report.state != GpuState::Unmanaged
                 || is_drafted(gpu_report) && gpu_report.observed.baseline != Layout::default()
         };
-        let (adopted, not_adopted): (Vec<&GpuReport>, Vec<&GpuReport>) =
+        let (adopted, not_adopted): (Vec<&GpuReconcileReport>, Vec<&GpuReconcileReport>) =
             report.gpus.iter().partition(is_adopted);
 
         let recorded: Vec<_> = reconcile::load_records(host)
@@ -154,8 +163,8 @@ impl AdoptionPlan {
     pub fn carry_out(
         &self,
         host: &Host,
-        apply: impl FnOnce() -> RunReport,
-    ) -> Result<RunReport, Problem> {
+        apply: impl FnOnce() -> ReconcileReport,
+    ) -> Result<ReconcileReport, Problem> {
         if self.enables_service {
             vgpuctl_host::systemctl(host, &["enable", "--", SERVICE]).map_err(|error| {
                 let message = format!(
@@ -228,10 +237,10 @@ impl AdoptionPlan {
 /// Returns the problems of disabling the units. They may have failed in this boot, or not have
 /// finished, and then the host does not show what they are for.
 fn problems_of_disabling_units(
-    report: &RunReport,
-    adopted: &[&GpuReport],
-    not_adopted: &[&GpuReport],
-    links: &[UnitSymlink],
+    report: &ReconcileReport,
+    adopted: &[&GpuReconcileReport],
+    not_adopted: &[&GpuReconcileReport],
+    links: &[SystemdUnitSymlink],
 ) -> Vec<Problem> {
     let unowned = |message: String| {
         Problem::invalid(

@@ -1,36 +1,36 @@
 //! Reads one entry of a config by the rules of NVIDIA's tools: which GPUs it is for, and what they are to hold.
 
 use serde_json::{Value, json};
-use vgpuctl_core::model::{DeviceId, pasted_identifier};
+use vgpuctl_core::model::{PciDeviceId, pasted_identifier};
 
-use super::{NvidiaTool, field};
+use super::{NvidiaImportFormat, field};
 
 /// One entry of a named config of mig-parted or vgpu-device-manager.
-pub struct ToolConfigEntry {
+pub struct NvidiaConfigEntry {
     /// The entry is for cards that pass any of these, or for all cards if there is none.
     pub filters: Vec<DeviceIdFilter>,
     /// The GPUs' indexes, or `None` for `devices: all`.
     pub indexes: Option<Vec<u64>>,
-    pub devices: RequestedDevices,
+    pub devices: NvidiaEntryDevices,
     /// The entry has `mig-enabled: true` and no `mig-devices`, which mig-parted would refuse.
     pub lacks_mig_devices: bool,
 }
 
 #[derive(Clone, Copy)]
 pub struct DeviceIdFilter {
-    pub device_id: DeviceId,
-    pub subsystem_id: Option<DeviceId>,
+    pub device_id: PciDeviceId,
+    pub subsystem_id: Option<PciDeviceId>,
 }
 
 /// The devices that an entry asks for. Their counts are left for the config's own reader to judge.
 #[derive(Clone, PartialEq)]
-pub enum RequestedDevices {
+pub enum NvidiaEntryDevices {
     MigDisabled,
     MigDevices(Value),
     Vgpus(Value),
 }
 
-impl RequestedDevices {
+impl NvidiaEntryDevices {
     /// Returns the first vGPU type's name.
     pub fn first_type(&self) -> Option<&str> {
         let Self::Vgpus(counts) = self else {
@@ -50,12 +50,14 @@ impl RequestedDevices {
     }
 }
 
-impl ToolConfigEntry {
+impl NvidiaConfigEntry {
     /// Reads an entry. An error completes the sentence "the entry is left out: …".
-    pub fn read(tool: NvidiaTool, entry: &Value) -> Result<Self, String> {
+    pub fn read(tool: NvidiaImportFormat, entry: &Value) -> Result<Self, String> {
         let known: &[&str] = match tool {
-            NvidiaTool::MigParted => &["devices", "device-filter", "mig-enabled", "mig-devices"],
-            NvidiaTool::VgpuDeviceManager => &["devices", "device-filter", "vgpu-devices"],
+            NvidiaImportFormat::MigParted => {
+                &["devices", "device-filter", "mig-enabled", "mig-devices"]
+            }
+            NvidiaImportFormat::VgpuDeviceManager => &["devices", "device-filter", "vgpu-devices"],
         };
         let mut keys = entry.as_object().ok_or("it is no mapping")?.keys();
         if let Some(key) = keys.find(|key| !known.contains(&pasted_identifier(key).as_str())) {
@@ -65,12 +67,12 @@ impl ToolConfigEntry {
             ));
         }
         let devices = match tool {
-            NvidiaTool::MigParted => read_mig(entry)?,
-            NvidiaTool::VgpuDeviceManager => RequestedDevices::Vgpus(
+            NvidiaImportFormat::MigParted => read_mig(entry)?,
+            NvidiaImportFormat::VgpuDeviceManager => NvidiaEntryDevices::Vgpus(
                 read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?,
             ),
         };
-        let lacks_mig_devices = matches!(devices, RequestedDevices::MigDevices(_))
+        let lacks_mig_devices = matches!(devices, NvidiaEntryDevices::MigDevices(_))
             && field(entry, "mig-devices").is_none();
         Ok(Self {
             filters: read_filters(entry)?,
@@ -95,15 +97,15 @@ fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
     }
 }
 
-fn read_mig(entry: &Value) -> Result<RequestedDevices, String> {
+fn read_mig(entry: &Value) -> Result<NvidiaEntryDevices, String> {
     match field(entry, "mig-enabled").and_then(Value::as_bool) {
-        Some(true) => Ok(RequestedDevices::MigDevices(
+        Some(true) => Ok(NvidiaEntryDevices::MigDevices(
             read_counts(entry, "mig-devices")?.unwrap_or(json!({})),
         )),
         // `nvidia-mig-parted export` writes an empty value here.
         Some(false) => match field(entry, "mig-devices") {
-            None | Some(Value::Null) => Ok(RequestedDevices::MigDisabled),
-            Some(Value::Object(counts)) if counts.is_empty() => Ok(RequestedDevices::MigDisabled),
+            None | Some(Value::Null) => Ok(NvidiaEntryDevices::MigDisabled),
+            Some(Value::Object(counts)) if counts.is_empty() => Ok(NvidiaEntryDevices::MigDisabled),
             Some(_) => Err("it has `mig-devices` although its `mig-enabled` is false".into()),
         },
         None => Err("its `mig-enabled` is neither true nor false".into()),
@@ -157,12 +159,12 @@ fn read_filter(filter: &Value) -> Option<DeviceIdFilter> {
 }
 
 /// The device is the upper half of a 32-bit number, and the vendor the lower.
-fn read_id(text: &str) -> Option<DeviceId> {
+fn read_id(text: &str) -> Option<PciDeviceId> {
     let number = match text.to_ascii_lowercase().strip_prefix("0x") {
         Some(digits) => u32::from_str_radix(digits, 16).ok()?,
         None => text.parse().ok()?,
     };
-    Some(DeviceId {
+    Some(PciDeviceId {
         device: u16::try_from(number >> 16).ok()?,
         vendor: u16::try_from(number & 0xffff).ok()?,
     })

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 use vgpuctl_core::model::{Problem, ProblemCode, comma_separated, pasted_identifier};
 
-use super::{NvidiaTool, field};
+use super::{NvidiaImportFormat, field};
 use crate::{ConfigDraft, YamlText};
 
 /// Each embedded text is parsed under YAML's limits afresh, so their number needs a limit too.
@@ -16,16 +16,16 @@ const RENDER_REMEDY: &str =
     "import what `helm template` prints, or the values file that holds the config";
 
 /// The configs of one file. A name is there twice if two parts of the file give it different entries.
-pub type NamedConfigs = Vec<(String, Value)>;
+pub type NvidiaNamedConfigs = Vec<(String, Value)>;
 
 /// Searches every document, list and mapping of the file, and every string that holds a file of its own, as the
 /// `data` of a ConfigMap does.
 pub fn named_configs(
-    tool: NvidiaTool,
+    tool: NvidiaImportFormat,
     input: &YamlText,
     draft: &mut ConfigDraft,
-) -> Result<NamedConfigs, Problem> {
-    let mut search = NamedConfigSearch {
+) -> Result<NvidiaNamedConfigs, Problem> {
+    let mut search = NvidiaConfigFinder {
         tool,
         draft,
         configs: Vec::new(),
@@ -59,16 +59,16 @@ pub fn named_configs(
 }
 
 /// The state of a search through one file for a tool's named configs.
-struct NamedConfigSearch<'a> {
-    tool: NvidiaTool,
+struct NvidiaConfigFinder<'a> {
+    tool: NvidiaImportFormat,
     draft: &'a mut ConfigDraft,
-    configs: NamedConfigs,
+    configs: NvidiaNamedConfigs,
     /// The names and entries of `configs`, as JSON.
     seen: HashSet<(String, String)>,
     embedded_texts: usize,
 }
 
-impl NamedConfigSearch<'_> {
+impl NvidiaConfigFinder<'_> {
     fn search_text(&mut self, input: &YamlText) -> Result<(), Problem> {
         match input.parse() {
             Ok(document) => {

@@ -4,12 +4,12 @@ mod entry;
 mod find;
 mod rules;
 
-use entry::ToolConfigEntry;
-use find::NamedConfigs;
-use rules::LayoutRules;
+use entry::NvidiaConfigEntry;
+use find::NvidiaNamedConfigs;
+use rules::ImportedLayoutRules;
 use serde_json::Value;
 use vgpuctl_core::model::{
-    Gpu, Problem, ProblemCode, closest_match, comma_separated, pasted_identifier,
+    ObservedGpu, Problem, ProblemCode, closest_match, comma_separated, pasted_identifier,
 };
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{files, owners};
@@ -24,12 +24,12 @@ const MAX_ENTRY_BYTES: usize = 4096;
 /// One of NVIDIA's tools whose files can be imported.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
-pub enum NvidiaTool {
+pub enum NvidiaImportFormat {
     MigParted,
     VgpuDeviceManager,
 }
 
-impl NvidiaTool {
+impl NvidiaImportFormat {
     /// Returns the name that `vgpuctl import` knows the tool by.
     fn name(self) -> &'static str {
         self.into()
@@ -65,11 +65,11 @@ fn field<'a>(mapping: &'a Value, key: &str) -> Option<&'a Value> {
 
 /// Converts the chosen config of the file. `gpus` are this host's, in the order of their addresses.
 pub fn from_nvidia_tool(
-    tool: NvidiaTool,
+    tool: NvidiaImportFormat,
     input: &YamlText,
     chosen: Option<&str>,
     root: &HostRoot,
-    gpus: &[Gpu],
+    gpus: &[ObservedGpu],
 ) -> Result<ConfigDraft, Problem> {
     let file = &input.name;
     let mut draft = ConfigDraft::default();
@@ -83,10 +83,10 @@ pub fn from_nvidia_tool(
         let message = format!("{file} has {} configs, and this is {name:?}", configs.len());
         draft.warn(message, "choose another with --name");
     }
-    let mut rules = LayoutRules::new(tool, gpus);
+    let mut rules = ImportedLayoutRules::new(tool, gpus);
     for (number, entry) in (1..).zip(entries) {
         let origin = format!("entry {number} of {name:?}");
-        match ToolConfigEntry::read(tool, entry) {
+        match NvidiaConfigEntry::read(tool, entry) {
             Ok(entry) => {
                 if entry.lacks_mig_devices {
                     let message =
@@ -106,12 +106,16 @@ pub fn from_nvidia_tool(
 }
 
 /// Returns the name of the only config, or of the one that nvidia-mig-manager applies at boot.
-fn default_name(tool: NvidiaTool, configs: &NamedConfigs, root: &HostRoot) -> Option<String> {
+fn default_name(
+    tool: NvidiaImportFormat,
+    configs: &NvidiaNamedConfigs,
+    root: &HostRoot,
+) -> Option<String> {
     let (first, _) = configs.first()?;
     if configs.iter().all(|(name, _)| name == first) {
         return Some(first.clone());
     }
-    if tool != NvidiaTool::MigParted {
+    if tool != NvidiaImportFormat::MigParted {
         return None;
     }
     selected_at_boot(root).filter(|selected| configs.iter().any(|(name, _)| name == selected))
@@ -135,7 +139,7 @@ fn selected_at_boot(root: &HostRoot) -> Option<String> {
 
 fn choose<'a>(
     file: &str,
-    configs: &'a NamedConfigs,
+    configs: &'a NvidiaNamedConfigs,
     name: Option<&str>,
 ) -> Result<(&'a str, &'a [Value]), Problem> {
     let names = || configs.iter().map(|(name, _)| name);

@@ -3,22 +3,22 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use vgpuctl_core::model::{DeviceId, Gpu, NVIDIA_DRIVER, PciAddress};
+use vgpuctl_core::model::{NVIDIA_DRIVER, ObservedGpu, PciAddress, PciDeviceId};
 
-use super::NvidiaTool;
-use super::entry::{RequestedDevices, ToolConfigEntry};
+use super::NvidiaImportFormat;
+use super::entry::{NvidiaConfigEntry, NvidiaEntryDevices};
 use crate::ConfigDraft;
 
 /// The GPUs that a rule is for. A part that is `None` does not narrow them.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct TargetGpus {
+struct ImportRuleSelector {
     address: Option<PciAddress>,
-    device_id: Option<DeviceId>,
-    subsystem_id: Option<DeviceId>,
+    device_id: Option<PciDeviceId>,
+    subsystem_id: Option<PciDeviceId>,
 }
 
-impl TargetGpus {
-    fn of_gpu(gpu: &Gpu) -> Self {
+impl ImportRuleSelector {
+    fn of_gpu(gpu: &ObservedGpu) -> Self {
         Self {
             address: Some(gpu.address),
             device_id: Some(gpu.id),
@@ -39,24 +39,24 @@ impl TargetGpus {
 
 /// One entry, for one of its targets.
 #[derive(Clone)]
-struct LayoutRule {
-    target: TargetGpus,
-    devices: RequestedDevices,
+struct ImportedLayoutRule {
+    target: ImportRuleSelector,
+    devices: NvidiaEntryDevices,
     /// The name that messages call the entry by.
     origin: String,
 }
 
 /// The rules that a tool's entries come to, in the order in which they overrule one another.
-pub struct LayoutRules<'a> {
-    tool: NvidiaTool,
+pub struct ImportedLayoutRules<'a> {
+    tool: NvidiaImportFormat,
     /// The host's GPUs, of every vendor and in the order of their addresses.
-    gpus: &'a [Gpu],
+    gpus: &'a [ObservedGpu],
     /// No rule is before one that covers it, so the last that covers a GPU is also the most specific.
-    rules: Vec<LayoutRule>,
+    rules: Vec<ImportedLayoutRule>,
 }
 
-impl<'a> LayoutRules<'a> {
-    pub fn new(tool: NvidiaTool, gpus: &'a [Gpu]) -> Self {
+impl<'a> ImportedLayoutRules<'a> {
+    pub fn new(tool: NvidiaImportFormat, gpus: &'a [ObservedGpu]) -> Self {
         Self {
             tool,
             gpus,
@@ -64,17 +64,17 @@ impl<'a> LayoutRules<'a> {
         }
     }
 
-    pub fn add(&mut self, entry: &ToolConfigEntry, origin: &str, draft: &mut ConfigDraft) {
+    pub fn add(&mut self, entry: &NvidiaConfigEntry, origin: &str, draft: &mut ConfigDraft) {
         for target in self.targets(entry, origin, draft) {
             // NVIDIA's own default has two entries for one device id, as the A2 and the A16 share theirs.
-            let is_for_another_card = |earlier: &LayoutRule| {
+            let is_for_another_card = |earlier: &ImportedLayoutRule| {
                 target.is_a_filter()
                     && earlier.target == target
                     && earlier.devices.is_for_another_card_than(&entry.devices)
             };
             self.rules
                 .retain(|earlier| !target.covers(earlier.target) || is_for_another_card(earlier));
-            self.rules.push(LayoutRule {
+            self.rules.push(ImportedLayoutRule {
                 target,
                 devices: entry.devices.clone(),
                 origin: origin.to_owned(),
@@ -95,20 +95,20 @@ impl<'a> LayoutRules<'a> {
 
     fn targets(
         &self,
-        entry: &ToolConfigEntry,
+        entry: &NvidiaConfigEntry,
         origin: &str,
         draft: &mut ConfigDraft,
-    ) -> Vec<TargetGpus> {
-        let mut filters: Vec<TargetGpus> = Vec::new();
+    ) -> Vec<ImportRuleSelector> {
+        let mut filters: Vec<ImportRuleSelector> = Vec::new();
         for filter in &entry.filters {
-            filters.push(TargetGpus {
+            filters.push(ImportRuleSelector {
                 address: None,
                 device_id: Some(filter.device_id),
                 subsystem_id: filter.subsystem_id,
             });
         }
         if filters.is_empty() {
-            filters.push(TargetGpus::default());
+            filters.push(ImportRuleSelector::default());
         }
         let Some(indexes) = &entry.indexes else {
             return filters;
@@ -128,15 +128,15 @@ impl<'a> LayoutRules<'a> {
                 }
                 continue;
             };
-            let target = TargetGpus::of_gpu(gpu);
+            let target = ImportRuleSelector::of_gpu(gpu);
             if !filters.iter().any(|filter| filter.covers(target)) {
                 draft.warn(
                     format!("{origin} names {}, which its filter rules out", gpu.address),
                     "nothing to do",
                 );
-            } else if lacks_mig(gpu) && entry.devices == RequestedDevices::MigDisabled {
+            } else if lacks_mig(gpu) && entry.devices == NvidiaEntryDevices::MigDisabled {
                 continue;
-            } else if lacks_mig(gpu) && self.tool == NvidiaTool::MigParted {
+            } else if lacks_mig(gpu) && self.tool == NvidiaImportFormat::MigParted {
                 draft.leave_out(&what, format!("{} has no MIG", gpu.address), remedy);
             } else {
                 targets.push(target);
@@ -146,9 +146,9 @@ impl<'a> LayoutRules<'a> {
     }
 
     /// Both tools count NVIDIA's GPUs from 0. Once the driver is loaded, mig-parted counts only those that it has.
-    fn indexed_gpus(&self) -> Vec<&'a Gpu> {
-        let is_counted = |gpu: &&Gpu| match self.tool {
-            NvidiaTool::MigParted if gpu.is_driver_loaded => {
+    fn indexed_gpus(&self) -> Vec<&'a ObservedGpu> {
+        let is_counted = |gpu: &&ObservedGpu| match self.tool {
+            NvidiaImportFormat::MigParted if gpu.is_driver_loaded => {
                 gpu.driver.as_deref() == Some(NVIDIA_DRIVER)
             }
             _ => true,
@@ -161,7 +161,7 @@ impl<'a> LayoutRules<'a> {
     }
 
     pub fn write(mut self, draft: &mut ConfigDraft) {
-        if self.tool == NvidiaTool::VgpuDeviceManager {
+        if self.tool == NvidiaImportFormat::VgpuDeviceManager {
             self.spell_out_every_gpu(draft);
         }
         let exceptions = self.exceptions(draft);
@@ -176,9 +176,9 @@ impl<'a> LayoutRules<'a> {
             let mut fields = self.selector(rule);
             let mut remarks = Vec::new();
             match &rule.devices {
-                RequestedDevices::MigDevices(counts) => fields["mig_devices"] = counts.clone(),
-                RequestedDevices::Vgpus(counts) => fields["vgpus"] = counts.clone(),
-                RequestedDevices::MigDisabled => {
+                NvidiaEntryDevices::MigDevices(counts) => fields["mig_devices"] = counts.clone(),
+                NvidiaEntryDevices::Vgpus(counts) => fields["vgpus"] = counts.clone(),
+                NvidiaEntryDevices::MigDisabled => {
                     fields["vgpus"] = json!({});
                     remarks.push(
                         "MIG mode is off. The GPU is kept free of vGPUs and VFs too.".to_owned(),
@@ -197,7 +197,7 @@ impl<'a> LayoutRules<'a> {
         }
     }
 
-    fn selector(&self, rule: &LayoutRule) -> Value {
+    fn selector(&self, rule: &ImportedLayoutRule) -> Value {
         if let Some(address) = rule.target.address {
             return json!({"pci_address": address});
         }
@@ -208,10 +208,10 @@ impl<'a> LayoutRules<'a> {
         if let Some(id) = rule.target.subsystem_id {
             matcher["subsystem_id"] = json!(id);
         }
-        if self.tool == NvidiaTool::MigParted {
+        if self.tool == NvidiaImportFormat::MigParted {
             // Under `devices: all`, mig-parted passes over a card without MIG, even one that a filter names.
             matcher["mig_capable"] = json!(true);
-        } else if rule.target == TargetGpus::default() {
+        } else if rule.target == ImportRuleSelector::default() {
             matcher["model"] = json!("*");
         } else if self
             .rules
@@ -232,11 +232,11 @@ impl<'a> LayoutRules<'a> {
             let Some(rule) = self
                 .rules
                 .iter()
-                .rfind(|rule| rule.target.covers(TargetGpus::of_gpu(gpu)))
+                .rfind(|rule| rule.target.covers(ImportRuleSelector::of_gpu(gpu)))
             else {
                 continue;
             };
-            let is_mig_parted = self.tool == NvidiaTool::MigParted;
+            let is_mig_parted = self.tool == NvidiaImportFormat::MigParted;
             let serves_vgpus = !gpu.vfs.is_empty() || !gpu.vgpus.is_empty();
             if !gpu.can_be_partitioned() || is_mig_parted && (lacks_mig(gpu) || !gpu.id.is_nvidia())
             {
@@ -246,7 +246,9 @@ impl<'a> LayoutRules<'a> {
                 exceptions.insert(gpu.address, "it is not NVIDIA's");
             } else if gpu.is_passed_through() && rule.target.address.is_none() {
                 exceptions.insert(gpu.address, "it is passed through");
-            } else if serves_vgpus && rule.devices == RequestedDevices::MigDisabled && !gpu.mig_mode
+            } else if serves_vgpus
+                && rule.devices == NvidiaEntryDevices::MigDisabled
+                && !gpu.mig_mode
             {
                 exceptions.insert(gpu.address, "its MIG mode is off, and it has VFs or vGPUs");
             } else if serves_vgpus && is_mig_parted {
@@ -266,22 +268,23 @@ impl<'a> LayoutRules<'a> {
         let has_every = self
             .rules
             .first()
-            .is_some_and(|rule| rule.target == TargetGpus::default());
-        let would_tie =
-            |rule: &LayoutRule| rule.target.is_a_filter() && rule.target.subsystem_id.is_none();
+            .is_some_and(|rule| rule.target == ImportRuleSelector::default());
+        let would_tie = |rule: &ImportedLayoutRule| {
+            rule.target.is_a_filter() && rule.target.subsystem_id.is_none()
+        };
         if !has_every || !self.rules.iter().any(would_tie) {
             return;
         }
         let every = self.rules.remove(0);
         for gpu in self.indexed_gpus().into_iter().rev() {
-            let target = TargetGpus {
+            let target = ImportRuleSelector {
                 device_id: Some(gpu.id),
-                ..TargetGpus::default()
+                ..ImportRuleSelector::default()
             };
             if !self.rules.iter().any(|rule| rule.target == target) {
                 self.rules.insert(
                     0,
-                    LayoutRule {
+                    ImportedLayoutRule {
                         target,
                         ..every.clone()
                     },
@@ -299,7 +302,7 @@ impl<'a> LayoutRules<'a> {
 }
 
 /// A GPU whose driver cannot be asked may well have MIG.
-fn lacks_mig(gpu: &Gpu) -> bool {
+fn lacks_mig(gpu: &ObservedGpu) -> bool {
     gpu.catalogue
         .as_ref()
         .is_some_and(|catalogue| !catalogue.mig_capable)

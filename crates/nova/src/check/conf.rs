@@ -3,21 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, comma_separated};
+use vgpuctl_core::model::{
+    ObservedGpu, PciAddress, Problem, ProblemCode, VgpuInterface, comma_separated,
+};
 use vgpuctl_host::{Host, definitions};
 
 use super::managed_gpus;
 use crate::nova_conf::{NovaConf, PciDeviceSpec, RELEASE_MATTERS_MESSAGE};
 use crate::render_conf::PLACEHOLDER_ADDRESS;
-use crate::{NovaConfSources, OfferedVgpus};
+use crate::{NovaConfSources, NovaProviderVgpus};
 
 /// Returns the config files that were read, and the ways in which they differ from the host.
 pub fn compare_conf(
     host: &Host,
-    report: &RunReport,
-    offers: &[OfferedVgpus],
+    report: &ReconcileReport,
+    offers: &[NovaProviderVgpus],
     sources: &NovaConfSources,
     settings: &NovaSettings,
 ) -> (Vec<PathBuf>, Vec<Problem>) {
@@ -66,15 +68,15 @@ pub fn compare_conf(
 
 struct NovaConfComparison<'a> {
     nova_conf: &'a NovaConf,
-    offers: &'a [OfferedVgpus],
+    offers: &'a [NovaProviderVgpus],
     default_remedy: String,
     /// The addresses that have each difference, so that one problem can list them all.
-    differences: BTreeMap<ConfDifference, Vec<PciAddress>>,
+    differences: BTreeMap<NovaConfMismatch, Vec<PciAddress>>,
 }
 
 /// One way in which nova.conf differs from the host.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct ConfDifference {
+struct NovaConfMismatch {
     code: ProblemCode,
     message: String,
     remedy: String,
@@ -88,7 +90,7 @@ impl NovaConfComparison<'_> {
         message: impl Into<String>,
         remedy: Option<String>,
     ) {
-        let difference = ConfDifference {
+        let difference = NovaConfMismatch {
             code,
             message: message.into(),
             remedy: remedy.unwrap_or_else(|| self.default_remedy.clone()),
@@ -113,7 +115,7 @@ impl NovaConfComparison<'_> {
         problems
     }
 
-    fn note_unlisted(&mut self, address: PciAddress, offer: &OfferedVgpus) {
+    fn note_unlisted(&mut self, address: PciAddress, offer: &NovaProviderVgpus) {
         let is_upper = self
             .nova_conf
             .mdevs
@@ -135,7 +137,7 @@ impl NovaConfComparison<'_> {
     fn note_wrong_class(
         &mut self,
         address: PciAddress,
-        offer: &OfferedVgpus,
+        offer: &NovaProviderVgpus,
         class: &str,
         location: impl std::fmt::Display,
     ) {
@@ -150,7 +152,7 @@ impl NovaConfComparison<'_> {
         self.note(address, ProblemCode::NovaConfClass, message, Some(remedy));
     }
 
-    fn check_mdev_offer(&mut self, offer: &OfferedVgpus) {
+    fn check_mdev_offer(&mut self, offer: &NovaProviderVgpus) {
         let address = offer.address;
         let mdevs = &self.nova_conf.mdevs;
         let Some(entry) = mdevs.of_parent(address) else {
@@ -191,7 +193,7 @@ impl NovaConfComparison<'_> {
         }
     }
 
-    fn check_pci_offer(&mut self, offer: &OfferedVgpus) {
+    fn check_pci_offer(&mut self, offer: &NovaProviderVgpus) {
         let pci = &self.nova_conf.pci;
         let gpu = offer.gpu;
         let id = offer.device_id;
@@ -229,7 +231,7 @@ impl NovaConfComparison<'_> {
     }
 
     /// Notes the parents that have no vGPU of ours, and on which Nova counts room.
-    fn check_spare_parents(&mut self, gpu: &Gpu, cordoned: &BTreeSet<PciAddress>) {
+    fn check_spare_parents(&mut self, gpu: &ObservedGpu, cordoned: &BTreeSet<PciAddress>) {
         let NovaConf { mdevs, pci, .. } = self.nova_conf;
         let gpu_as_parent = (!gpu.available.is_empty()).then_some(gpu.address);
         for parent in gpu.vfs.iter().map(|vf| vf.address).chain(gpu_as_parent) {
@@ -268,7 +270,7 @@ impl NovaConfComparison<'_> {
     }
 }
 
-fn is_alias_of(alias: &PciDeviceSpec, offer: &OfferedVgpus) -> bool {
+fn is_alias_of(alias: &PciDeviceSpec, offer: &NovaProviderVgpus) -> bool {
     match alias.tag("resource_class") {
         Some(_) => alias.class(offer.device_id) == offer.class.as_str(),
         None => alias.tag("product_id").is_some() && alias.has_id(offer.device_id),
@@ -277,7 +279,11 @@ fn is_alias_of(alias: &PciDeviceSpec, offer: &OfferedVgpus) -> bool {
 
 /// Warns of listed addresses that have no device, since Nova says nothing of them. One file may
 /// serve many hosts, so they do not count as a difference.
-fn absent_addresses(host: &Host, nova_conf: &NovaConf, offers: &[OfferedVgpus]) -> Option<Problem> {
+fn absent_addresses(
+    host: &Host,
+    nova_conf: &NovaConf,
+    offers: &[NovaProviderVgpus],
+) -> Option<Problem> {
     let is_known = |address: PciAddress| {
         host.device_at(address).is_some() || offers.iter().any(|offer| offer.address == address)
     };

@@ -4,8 +4,8 @@ mod conf;
 mod placement;
 mod versions;
 
-use vgpuctl_agent::reconcile::RunReport;
-use vgpuctl_core::model::Gpu;
+use vgpuctl_agent::reconcile::ReconcileReport;
+use vgpuctl_core::model::ObservedGpu;
 
 pub use conf::compare_conf;
 pub use placement::compare_placement;
@@ -13,7 +13,7 @@ pub use versions::is_live_migratable;
 
 /// Returns the GPUs whose every vGPU is ours. What Nova has for any other GPU is the operator's
 /// business.
-fn managed_gpus(report: &RunReport) -> impl Iterator<Item = &Gpu> {
+fn managed_gpus(report: &ReconcileReport) -> impl Iterator<Item = &ObservedGpu> {
     report.gpus.iter().filter_map(|gpu_report| {
         if gpu_report.observed.layout.as_ref()?.passthrough {
             return None;

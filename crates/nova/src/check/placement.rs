@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{
-    Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, closest_match, comma_separated, plural,
+    ObservedGpu, PciAddress, Problem, ProblemCode, VgpuInterface, closest_match, comma_separated,
+    plural,
 };
 use vgpuctl_host::Host;
 
 use super::managed_gpus;
-use crate::OfferedVgpus;
+use crate::NovaProviderVgpus;
 use crate::cloud::{PlacementClient, PlacementProvider};
 use crate::offer::{profile_trait, type_trait};
 
@@ -19,8 +20,8 @@ const RESTART_REMEDY: &str =
 
 pub fn compare_placement(
     host: &Host,
-    report: &RunReport,
-    offers: &[OfferedVgpus],
+    report: &ReconcileReport,
+    offers: &[NovaProviderVgpus],
     placement: &PlacementClient,
     node: &str,
     settings: &NovaSettings,
@@ -138,7 +139,7 @@ fn excess_allocations(provider: &PlacementProvider, devices: usize) -> Option<Pr
         .then(|| Problem::difference(ProblemCode::PlacementUnbacked, message, remedy))
 }
 
-fn wrong_inventory(provider: &PlacementProvider, offer: &OfferedVgpus) -> Option<Problem> {
+fn wrong_inventory(provider: &PlacementProvider, offer: &NovaProviderVgpus) -> Option<Problem> {
     let name = &provider.name;
     let class = &offer.class;
     match provider.totals.get(class.as_str()) {
@@ -178,8 +179,8 @@ fn wrong_inventory(provider: &PlacementProvider, offer: &OfferedVgpus) -> Option
 /// Nova never takes a trait off an mdev's provider, so that of an earlier type stays.
 fn wrong_traits(
     provider: &PlacementProvider,
-    offer: &OfferedVgpus,
-    gpu: &Gpu,
+    offer: &NovaProviderVgpus,
+    gpu: &ObservedGpu,
     settings: &NovaSettings,
 ) -> Option<Problem> {
     let catalogue = gpu.catalogue.as_ref()?;

@@ -4,13 +4,13 @@ use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{Problem, ProblemCode, VgpuInterface};
 use vgpuctl_host::{Host, libvirt};
 
-use crate::OfferedVgpus;
+use crate::NovaProviderVgpus;
 use crate::nova_conf::{NovaConf, NovaConfSources};
 
 pub fn compare(
     host: &Host,
     nova_conf: &NovaConf,
-    offers: &[OfferedVgpus],
+    offers: &[NovaProviderVgpus],
     settings: &NovaSettings,
 ) -> Vec<Problem> {
     if offers

@@ -25,12 +25,12 @@ pub struct CloudHttpClient {
 }
 
 /// The name and address of Keystone or Placement.
-pub struct CloudService {
+pub struct OpenStackEndpoint {
     pub name: &'static str,
     pub url: Url,
 }
 
-impl CloudService {
+impl OpenStackEndpoint {
     pub fn new(name: &'static str, text: &str) -> Result<Self, Problem> {
         let url = Url::parse(text.trim())
             .ok()
@@ -161,7 +161,7 @@ impl CloudHttpClient {
     /// Sends the request, and returns the reply's JSON and headers. The result is `None` for a 404.
     pub fn call<T: DeserializeOwned>(
         &self,
-        service: &CloudService,
+        service: &OpenStackEndpoint,
         request: RequestBuilder,
     ) -> Result<Option<(T, HeaderMap)>, Problem> {
         let sent = request
@@ -220,7 +220,7 @@ impl CloudHttpClient {
         Ok(Some((value, headers)))
     }
 
-    fn unreachable(&self, service: &CloudService, error: &(dyn Error + 'static)) -> Problem {
+    fn unreachable(&self, service: &OpenStackEndpoint, error: &(dyn Error + 'static)) -> Problem {
         let (what, remedy) = match root_cause(error) {
             cause if cause.contains("timed out") => (
                 format!(

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vgpuctl_core::model::{Problem, comma_separated};
 
 use super::credentials::{CloudCredentials, invalid_cloud_config};
-use super::http::{CloudHttpClient, CloudService};
+use super::http::{CloudHttpClient, OpenStackEndpoint};
 
 #[derive(Deserialize)]
 struct KeystoneTokenReply {
@@ -116,8 +116,8 @@ fn request_body(credentials: &CloudCredentials) -> Result<Value, Problem> {
 /// Returns Keystone, and the URL and body of the request for a token.
 pub(super) fn request(
     credentials: &CloudCredentials,
-) -> Result<(CloudService, Url, Value), Problem> {
-    let keystone = CloudService::new("Keystone", credentials.require(&["auth_url"])?)?;
+) -> Result<(OpenStackEndpoint, Url, Value), Problem> {
+    let keystone = OpenStackEndpoint::new("Keystone", credentials.require(&["auth_url"])?)?;
     let has_version = keystone.url.path().trim_end_matches('/').ends_with("/v3");
     let url = keystone.path(&["v3", "auth", "tokens"][usize::from(has_version)..]);
     Ok((keystone, url, request_body(credentials)?))
@@ -126,7 +126,7 @@ pub(super) fn request(
 pub fn log_in(
     http: &CloudHttpClient,
     credentials: &CloudCredentials,
-) -> Result<(HeaderValue, CloudService), Problem> {
+) -> Result<(HeaderValue, OpenStackEndpoint), Problem> {
     let (keystone, url, body) = request(credentials)?;
     let reply = http.call::<KeystoneTokenReply>(&keystone, http.client.post(url).json(&body))?;
     let (reply, headers) = reply.ok_or_else(|| keystone.bad_reply("answers 404 Not Found"))?;
@@ -139,7 +139,7 @@ pub fn log_in(
         Some(url) => url,
         None => placement_url(&reply.token, credentials)?,
     };
-    Ok((token, CloudService::new("Placement", url)?))
+    Ok((token, OpenStackEndpoint::new("Placement", url)?))
 }
 
 fn placement_url<'a>(

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 use vgpuctl_core::model::Problem;
 
-use super::http::{CloudHttpClient, CloudService};
+use super::http::{CloudHttpClient, OpenStackEndpoint};
 use super::{CloudCredentials, keystone};
 
 /// The first microversion with provider trees. Every release that we support has it.
@@ -18,12 +18,12 @@ const MICROVERSION: &str = "placement 1.14";
 /// A client of Placement that has logged in.
 pub struct PlacementClient {
     http: CloudHttpClient,
-    service: CloudService,
+    service: OpenStackEndpoint,
     token: HeaderValue,
 }
 
 #[derive(Deserialize)]
-pub struct ListedProvider {
+pub struct PlacementProviderSummary {
     uuid: Uuid,
     pub name: String,
     parent_provider_uuid: Option<Uuid>,
@@ -41,7 +41,7 @@ pub struct PlacementProvider {
 
 #[derive(Deserialize)]
 struct ProviderListReply {
-    resource_providers: Vec<ListedProvider>,
+    resource_providers: Vec<PlacementProviderSummary>,
 }
 
 #[derive(Deserialize)]
@@ -97,7 +97,7 @@ impl PlacementClient {
             .map(|(value, _)| value))
     }
 
-    fn list(&self, filter: Option<(&str, &str)>) -> Result<Vec<ListedProvider>, Problem> {
+    fn list(&self, filter: Option<(&str, &str)>) -> Result<Vec<PlacementProviderSummary>, Problem> {
         let mut url = self.service.path(&["resource_providers"]);
         if let Some((key, value)) = filter {
             url.query_pairs_mut().append_pair(key, value);
@@ -110,7 +110,10 @@ impl PlacementClient {
 
     /// Returns a provider's children in the order of their names, or `None` if there is no such
     /// provider.
-    pub fn children_of(&self, name: &str) -> Result<Option<Vec<ListedProvider>>, Problem> {
+    pub fn children_of(
+        &self,
+        name: &str,
+    ) -> Result<Option<Vec<PlacementProviderSummary>>, Problem> {
         let Some(root) = self.list(Some(("name", name)))?.pop() else {
             return Ok(None);
         };
@@ -129,7 +132,10 @@ impl PlacementClient {
     }
 
     /// Reads a provider's details. The result is `None` if it has been deleted since it was listed.
-    pub fn provider(&self, listed: &ListedProvider) -> Result<Option<PlacementProvider>, Problem> {
+    pub fn provider(
+        &self,
+        listed: &PlacementProviderSummary,
+    ) -> Result<Option<PlacementProvider>, Problem> {
         let url = |part| {
             self.service
                 .path(&["resource_providers", &listed.uuid.to_string(), part])

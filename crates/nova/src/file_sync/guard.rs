@@ -5,23 +5,23 @@ use std::path::PathBuf;
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUse, HostUsers, Problem, ProblemCode, ProblemKind, VfioNodes, VgpuInterface,
-    comma_separated,
+    DeviceRef, DeviceUse, HostDeviceUsers, Problem, ProblemCode, ProblemKind, VfioNodes,
+    VgpuInterface, comma_separated,
 };
 use vgpuctl_host::Host;
 
 use super::NovaFilesRecord;
-use crate::OfferedVgpus;
+use crate::NovaProviderVgpus;
 use crate::nova_conf::{NovaConf, NovaConfSources};
 
 const FILES_UNCHANGED: &str = "Nova's files are left as they are";
 
 /// Checks that a new nova.conf fragment is safe to install.
-pub struct NovaConfGuard<'a> {
+pub struct NovaConfSafetyCheck<'a> {
     pub host: &'a Host,
     pub config: &'a Config,
     pub settings: &'a NovaSettings,
-    pub offers: &'a [OfferedVgpus],
+    pub offers: &'a [NovaProviderVgpus],
     pub files_record: &'a NovaFilesRecord,
     /// An operator asked for this run, and the daemon did not start it by itself.
     pub was_asked: bool,
@@ -37,7 +37,7 @@ fn describe_users(device_use: &DeviceUse) -> String {
     })
 }
 
-impl NovaConfGuard<'_> {
+impl NovaConfSafetyCheck<'_> {
     /// Returns the warnings, if there is no reason to refuse. `former` are files that are to be
     /// deleted.
     pub fn check(&self, new: &(PathBuf, &str), former: &[String]) -> Result<Vec<Problem>, Problem> {
@@ -81,9 +81,9 @@ impl NovaConfGuard<'_> {
     /// nova-compute does not start if a provider that has allocations is to change its class.
     fn check_class_change(
         &self,
-        offer: &OfferedVgpus,
+        offer: &NovaProviderVgpus,
         before: &[NovaConf],
-        usage: &HostUsers,
+        usage: &HostDeviceUsers,
     ) -> Result<(), Problem> {
         let class_in = |nova_conf: &NovaConf| match offer.interface {
             VgpuInterface::Mdev => nova_conf
@@ -120,7 +120,7 @@ impl NovaConfGuard<'_> {
         // A new type has waited for `settle` already, or has had that waived.
         let is_past_settling = device_use.settling
             && recorded.is_some_and(|provider| provider.type_id != offer.type_id);
-        let OfferedVgpus { address, class, .. } = offer;
+        let NovaProviderVgpus { address, class, .. } = offer;
         let change = match old {
             Some(old) => format!("{address} would go from the class {old} to {class}"),
             None => format!("{address} would go to the class {class} from one that is not known"),
@@ -161,7 +161,7 @@ impl NovaConfGuard<'_> {
         &self,
         before: &NovaConf,
         after: &NovaConf,
-        usage: &HostUsers,
+        usage: &HostDeviceUsers,
     ) -> Result<Vec<Problem>, Problem> {
         let records = super::records(self.host)?;
         let mut warnings = Vec::new();

@@ -9,18 +9,18 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_agent::reconcile::{
-    self, GpuReport, ProgressCallback, RunReport, load_checked, save_document,
+    self, GpuReconcileReport, ProgressCallback, ReconcileReport, load_checked, save_document,
 };
 use vgpuctl_core::config::{Config, NovaSettings, is_absolute};
 use vgpuctl_core::model::{
-    Gpu, GpuRecord, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ResourceClass, Step,
-    VgpuInterface, VgpuTypeId,
+    GpuRecord, GpuState, ObservedGpu, PciAddress, Problem, ProblemCode, ProblemKind, ResourceClass,
+    Step, VgpuInterface, VgpuTypeId,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, files};
 
 use crate::nova_conf::{NovaConf, NovaConfSources};
-use crate::offer::{LayoutSource, OfferedVgpus, offers, recorded_offers};
+use crate::offer::{NovaLayoutChoice, NovaProviderVgpus, offers, recorded_offers};
 use crate::{compute_conf, node_name, provider_config};
 
 pub use on_change::{due_on_change, run_on_change};
@@ -35,7 +35,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 struct NovaFilesRecord {
     files: Vec<String>,
     /// The providers, including those that have left the files, since their allocations stay.
-    providers: BTreeMap<PciAddress, ProviderRecord>,
+    providers: BTreeMap<PciAddress, RecordedNovaProvider>,
     /// nova-compute does not start once `report_in_placement` has been turned off again.
     in_placement: bool,
 }
@@ -54,7 +54,7 @@ impl NovaFilesRecord {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct ProviderRecord {
+struct RecordedNovaProvider {
     #[serde(rename = "type")]
     type_id: VgpuTypeId,
     class: ResourceClass,
@@ -105,7 +105,7 @@ impl<'a> NovaFileChanges<'a> {
         host: &Host,
         config: &Config,
         settings: &'a NovaSettings,
-        offers: &[OfferedVgpus],
+        offers: &[NovaProviderVgpus],
         was_asked: bool,
     ) -> Result<Self, Problem> {
         let before = NovaFilesRecord::load(host)?.unwrap_or_default();
@@ -159,7 +159,7 @@ impl<'a> NovaFileChanges<'a> {
         if let Some((path, text)) = &conf {
             if change.paths().next().is_some() {
                 let new = (host.root.path(path), text.as_str());
-                let guard = guard::NovaConfGuard {
+                let guard = guard::NovaConfSafetyCheck {
                     host,
                     config,
                     settings,
@@ -170,7 +170,7 @@ impl<'a> NovaFileChanges<'a> {
                 change.warnings = guard.check(&new, &change.former)?;
             }
             for offer in offers {
-                let provider = ProviderRecord {
+                let provider = RecordedNovaProvider {
                     type_id: offer.type_id.clone(),
                     class: offer.class.clone(),
                 };
@@ -213,8 +213,8 @@ impl<'a> NovaFileChanges<'a> {
 /// Returns the offers, or else the first error. A GPU that Nova cannot be told of must not simply
 /// drop out of the files.
 fn offers_or_error(
-    (offers, objections): (Vec<OfferedVgpus>, Vec<Problem>),
-) -> Result<Vec<OfferedVgpus>, Problem> {
+    (offers, objections): (Vec<NovaProviderVgpus>, Vec<Problem>),
+) -> Result<Vec<NovaProviderVgpus>, Problem> {
     objections
         .into_iter()
         .find(Problem::is_error)
@@ -226,7 +226,7 @@ fn records(host: &Host) -> Result<Vec<GpuRecord>, Problem> {
     reconcile::load_records(host)?.into_iter().collect()
 }
 
-fn add_problem_once(report: &mut RunReport, problem: Problem) {
+fn add_problem_once(report: &mut ReconcileReport, problem: Problem) {
     if !report
         .all_problems()
         .any(|other| other.message == problem.message)
@@ -236,9 +236,9 @@ fn add_problem_once(report: &mut RunReport, problem: Problem) {
 }
 
 /// Nova leaves the provider of an mdev parent in Placement when that parent leaves its config.
-fn stale_providers(report: &RunReport) -> Vec<Problem> {
+fn stale_providers(report: &ReconcileReport) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for GpuReport {
+    for GpuReconcileReport {
         pci_address,
         observed,
         ..
@@ -263,7 +263,7 @@ fn stale_providers(report: &RunReport) -> Vec<Problem> {
 }
 
 /// Adds to the report of an observation what `update_files` would do after an `apply`.
-pub fn plan_files(host: &Host, config: &Config, report: &mut RunReport) {
+pub fn plan_files(host: &Host, config: &Config, report: &mut ReconcileReport) {
     let Some(settings) = trusted_settings(config) else {
         return;
     };
@@ -276,7 +276,7 @@ pub fn plan_files(host: &Host, config: &Config, report: &mut RunReport) {
         };
         let mut unchanged = records(host)?;
         unchanged.retain(|record| !changes(record.pci_address));
-        let mut all = offers_or_error(offers(report, LayoutSource::Planned, settings))?;
+        let mut all = offers_or_error(offers(report, NovaLayoutChoice::Planned, settings))?;
         all.retain(|offer| {
             !unchanged
                 .iter()
@@ -317,7 +317,7 @@ pub fn plan_files(host: &Host, config: &Config, report: &mut RunReport) {
 pub fn update_files(
     host: &Host,
     config: &Config,
-    report: &mut RunReport,
+    report: &mut ReconcileReport,
     progress: ProgressCallback<'_>,
 ) {
     let Some(settings) = trusted_settings(config) else {
@@ -356,11 +356,11 @@ pub fn update_files(
 
 /// Returns whether the run has made vendor VFIO devices that the running nova-compute cannot know
 /// of.
-pub fn has_unseen_vfs(host: &Host, report: &RunReport) -> bool {
-    let has_new_vfs = |gpu_report: &GpuReport| {
+pub fn has_unseen_vfs(host: &Host, report: &ReconcileReport) -> bool {
+    let has_new_vfs = |gpu_report: &GpuReconcileReport| {
         let enables_vfs = |step: &Step| matches!(step, Step::EnableVfs { .. });
         let has_vfio_vgpus =
-            |gpu: &Gpu| gpu.interface == VgpuInterface::Vfio && !gpu.vgpus.is_empty();
+            |gpu: &ObservedGpu| gpu.interface == VgpuInterface::Vfio && !gpu.vgpus.is_empty();
         gpu_report.state != GpuState::Failed
             && gpu_report.steps.iter().any(enables_vfs)
             && gpu_report.observed.gpu.as_ref().is_some_and(has_vfio_vgpus)

@@ -6,7 +6,7 @@ use vgpuctl_core::config::NovaRelease;
 use vgpuctl_core::model::{PciAddress, Problem, ResourceClass};
 
 use super::oslo::{beyond_limit, first_line};
-use super::{ConfLine, OsloConfig};
+use super::{NovaConfLocation, OsloConfig};
 
 const MAX_TYPES: usize = 256;
 /// A type is a directory in sysfs.
@@ -15,27 +15,27 @@ const MAX_ADDRESSES: usize = 16_384;
 
 /// The mdev type and the resource class that nova.conf gives a parent.
 #[derive(Clone)]
-pub struct MdevParentSetting {
+pub struct NovaMdevParentSetting {
     pub type_id: String,
     pub class: ResourceClass,
     /// The line that lists the parent's address, or else that of `enabled_mdev_types`.
-    pub location: ConfLine,
+    pub location: NovaConfLocation,
 }
 
 #[derive(Default)]
 pub struct NovaMdevSettings {
     /// The parents by their address as it is written. An address in upper case matches no device.
-    pub listed: BTreeMap<String, MdevParentSetting>,
+    pub listed: BTreeMap<String, NovaMdevParentSetting>,
     /// The type and class that every other parent gets.
-    pub fallback: Option<MdevParentSetting>,
+    pub fallback: Option<NovaMdevParentSetting>,
     /// The value of `max_instances` for each type, with its line.
-    pub max_instances: BTreeMap<String, (u32, ConfLine)>,
+    pub max_instances: BTreeMap<String, (u32, NovaConfLocation)>,
     /// Releases before 29 would read these settings differently.
     pub release_matters: bool,
 }
 
 impl NovaMdevSettings {
-    pub fn of_parent(&self, parent: PciAddress) -> Option<&MdevParentSetting> {
+    pub fn of_parent(&self, parent: PciAddress) -> Option<&NovaMdevParentSetting> {
         self.listed
             .get(&parent.to_string())
             .or(self.fallback.as_ref())
@@ -68,7 +68,7 @@ impl NovaMdevSettings {
         }
         let is_old = release.is_some_and(|release| release < NovaRelease::HONOURS_A_LONE_TYPE);
         // Nova does not use the `mdev_class` of a type without addresses for the inventory.
-        let fallback_for = |type_id: &str| MdevParentSetting {
+        let fallback_for = |type_id: &str| NovaMdevParentSetting {
             type_id: first_line(type_id),
             class: ResourceClass::nearest_valid("VGPU"),
             location: enabled.location.clone(),
@@ -133,7 +133,7 @@ impl NovaMdevSettings {
                         "remove those of other hosts",
                     ));
                 }
-                let entry = MdevParentSetting {
+                let entry = NovaMdevParentSetting {
                     type_id: (*type_id).to_owned(),
                     class: class.clone(),
                     location: addresses.location.clone(),

@@ -7,7 +7,7 @@ mod pci;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use oslo::{ConfLine, OsloConfig};
+use oslo::{NovaConfLocation, OsloConfig};
 use vgpuctl_core::config::NovaRelease;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{Host, files};

@@ -23,15 +23,15 @@ pub const NAME_FILES_REMEDY: &str = "name Nova's files with --nova-conf and --no
 
 /// The file and line at which a value is set.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConfLine(String);
+pub struct NovaConfLocation(String);
 
-impl fmt::Display for ConfLine {
+impl fmt::Display for NovaConfLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl ConfLine {
+impl NovaConfLocation {
     /// Returns the problem of a mistake on this line that keeps nova-compute from starting.
     pub fn fatal(&self, cause: impl fmt::Display, remedy: &str) -> Problem {
         Problem::difference(
@@ -52,12 +52,12 @@ pub fn first_line(value: &str) -> String {
 }
 
 /// An option's value, with its variables filled in.
-pub struct OptionValue {
+pub struct OsloOptionValue {
     pub text: String,
-    pub location: ConfLine,
+    pub location: NovaConfLocation,
 }
 
-impl OptionValue {
+impl OsloOptionValue {
     pub fn list(&self) -> Vec<&str> {
         let text = self.text.trim().trim_end_matches(',');
         if text.is_empty() {
@@ -79,7 +79,7 @@ impl OptionValue {
 }
 
 /// An option's value as it is written in a file.
-struct RawOptionValue {
+struct RawOsloOptionValue {
     value: String,
     /// An index into `OsloConfig::files`.
     file: usize,
@@ -87,11 +87,11 @@ struct RawOptionValue {
 }
 
 /// The values by section and key, each list in the order of reading.
-type IniSections = BTreeMap<String, BTreeMap<String, Vec<RawOptionValue>>>;
+type IniSections = BTreeMap<String, BTreeMap<String, Vec<RawOsloOptionValue>>>;
 
 /// A section and a key. An option has several such names: its present one, and then those that it
 /// used to have.
-type OptionName<'a> = (&'a str, &'a str);
+type OsloOptionName<'a> = (&'a str, &'a str);
 
 pub struct OsloConfig {
     files: Vec<String>,
@@ -99,7 +99,7 @@ pub struct OsloConfig {
     /// The number of bytes that the values still to be read may come to.
     bytes_left: Cell<usize>,
     /// The first value that did not fit in `bytes_left`. Such a value reads as empty.
-    overflow: OnceCell<ConfLine>,
+    overflow: OnceCell<NovaConfLocation>,
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Problem {
@@ -142,7 +142,7 @@ fn parse(
     file: usize,
     sections: &mut IniSections,
 ) -> Result<usize, (usize, &'static str)> {
-    let mut section: Option<&mut BTreeMap<String, Vec<RawOptionValue>>> = None;
+    let mut section: Option<&mut BTreeMap<String, Vec<RawOsloOptionValue>>> = None;
     let mut open_key = None;
     let mut count = 0;
     let text = text.replace("\r\n", "\n");
@@ -174,7 +174,7 @@ fn parse(
             let quoted = ['"', '\'']
                 .into_iter()
                 .find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-            let entry = RawOptionValue {
+            let entry = RawOsloOptionValue {
                 value: quoted.unwrap_or(value).to_owned(),
                 file,
                 line: number,
@@ -210,7 +210,9 @@ impl OsloConfig {
             };
             let name = path.display();
             count += parse(&String::from_utf8_lossy(&bytes), file, &mut sections).map_err(
-                |(line, cause)| ConfLine(format!("{name}:{line}")).fatal(cause, "correct it"),
+                |(line, cause)| {
+                    NovaConfLocation(format!("{name}:{line}")).fatal(cause, "correct it")
+                },
             )?;
             total_bytes += bytes.len();
             if total_bytes > MAX_TOTAL_BYTES || count > MAX_SETTINGS {
@@ -242,7 +244,7 @@ impl OsloConfig {
         }
     }
 
-    fn raw_values(&self, (section, key): OptionName<'_>) -> &[RawOptionValue] {
+    fn raw_values(&self, (section, key): OsloOptionName<'_>) -> &[RawOsloOptionValue] {
         self.sections
             .get(&normalised(section))
             .and_then(|keys| keys.get(key))
@@ -251,7 +253,7 @@ impl OsloConfig {
 
     /// Returns every value of an option that may be repeated: file by file, and within a file those
     /// under old names first.
-    pub fn all(&self, names: &[OptionName<'_>]) -> Vec<OptionValue> {
+    pub fn all(&self, names: &[OsloOptionName<'_>]) -> Vec<OsloOptionValue> {
         let named = names
             .iter()
             .rev()
@@ -265,7 +267,7 @@ impl OsloConfig {
     }
 
     /// Returns the last value of [`Self::all`], which is the one that wins.
-    pub fn last(&self, names: &[OptionName<'_>]) -> Option<OptionValue> {
+    pub fn last(&self, names: &[OsloOptionName<'_>]) -> Option<OsloOptionValue> {
         let lasts = names
             .iter()
             .rev()
@@ -275,13 +277,13 @@ impl OsloConfig {
             .map(|value| self.setting(value))
     }
 
-    fn setting(&self, (section, entry): (&str, &RawOptionValue)) -> OptionValue {
-        let location = ConfLine(format!("{}:{}", self.files[entry.file], entry.line));
+    fn setting(&self, (section, entry): (&str, &RawOsloOptionValue)) -> OsloOptionValue {
+        let location = NovaConfLocation(format!("{}:{}", self.files[entry.file], entry.line));
         let text = self.substitute_variables(section, entry, &mut { MAX_SUBSTITUTIONS });
         if text.is_none() {
             self.overflow.get_or_init(|| location.clone());
         }
-        OptionValue {
+        OsloOptionValue {
             text: text.unwrap_or_default(),
             location,
         }
@@ -291,7 +293,7 @@ impl OsloConfig {
     fn substitute_variables(
         &self,
         section: &str,
-        entry: &RawOptionValue,
+        entry: &RawOsloOptionValue,
         budget: &mut usize,
     ) -> Option<String> {
         self.bytes_left

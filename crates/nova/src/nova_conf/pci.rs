@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use regex_lite::RegexBuilder;
 use serde_json::Value;
-use vgpuctl_core::model::{DeviceId, PciAddress, Problem, ResourceClass};
+use vgpuctl_core::model::{PciAddress, PciDeviceId, Problem, ResourceClass};
 
-use super::oslo::{OptionValue, beyond_limit};
-use super::{ConfLine, OsloConfig};
+use super::oslo::{OsloOptionValue, beyond_limit};
+use super::{NovaConfLocation, OsloConfig};
 
 const MAX_SPECS: usize = 4096;
 /// Parsed, JSON can take a hundred times its size.
@@ -29,7 +29,7 @@ pub struct NovaPciSettings {
 pub struct PciDeviceSpec {
     tags: BTreeMap<String, String>,
     address: PciAddressPattern,
-    pub location: ConfLine,
+    pub location: NovaConfLocation,
 }
 
 enum PciAddressPattern {
@@ -88,7 +88,7 @@ impl NovaPciSettings {
         &self,
         function: PciAddress,
         gpu: PciAddress,
-        id: DeviceId,
+        id: PciDeviceId,
     ) -> Option<&PciDeviceSpec> {
         self.specs.iter().find(|spec| {
             let names_gpu =
@@ -100,10 +100,10 @@ impl NovaPciSettings {
     }
 }
 
-fn read_specs(settings: &[OptionValue]) -> Result<Vec<PciDeviceSpec>, Problem> {
+fn read_specs(settings: &[OsloOptionValue]) -> Result<Vec<PciDeviceSpec>, Problem> {
     let mut specs = Vec::new();
     let mut with_patterns = 0;
-    for OptionValue { text, location } in settings {
+    for OsloOptionValue { text, location } in settings {
         let over_limit =
             |cause: String| Err(beyond_limit(location, cause, "remove those of other hosts"));
         if text.len() > MAX_SETTING_BYTES {
@@ -148,7 +148,7 @@ impl PciDeviceSpec {
         self.tags.get(key).cloned()
     }
 
-    pub fn has_id(&self, id: DeviceId) -> bool {
+    pub fn has_id(&self, id: PciDeviceId) -> bool {
         let agrees = |key, actual: u32| {
             self.tag(key).is_none_or(|text| {
                 hex_or_any(&text).is_some_and(|wanted| wanted.is_none_or(|wanted| wanted == actual))
@@ -157,7 +157,7 @@ impl PciDeviceSpec {
         agrees("vendor_id", id.vendor.into()) && agrees("product_id", id.device.into())
     }
 
-    pub fn class(&self, id: DeviceId) -> String {
+    pub fn class(&self, id: PciDeviceId) -> String {
         let named = self.tag("resource_class").filter(|name| !name.is_empty());
         match named.unwrap_or_else(|| format!("PCI_{:04x}_{:04x}", id.vendor, id.device)) {
             standard if ["PGPU", "PCI_DEVICE"].contains(&standard.to_uppercase().as_str()) => {

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use vgpuctl_core::model::{EngineUtilization, SliceRange};
+use vgpuctl_core::model::{GpuEngineUtilization, SliceRange};
 use vgpuctl_host::nvml::{
     ComputeInstanceProfile, GpuInstanceProfile, MigMode, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
     NvmlResult, VgpuCapability,
@@ -13,8 +13,10 @@ use super::{
     require,
 };
 use crate::cards::SimVgpuType;
-use crate::state::{DriverBranch, DriverInterface, SimComputeInstance, SimMigInstance, SimProcess};
-use crate::{DriverOperation, NvidiaDrmState};
+use crate::state::{
+    DriverBranch, SimComputeInstance, SimDriverInterface, SimMigInstance, SimProcess,
+};
+use crate::{NvidiaDrmState, SimDriverOperation};
 
 const FIXED_SHARE: u32 = 3;
 const UNLICENSED_RESTRICTED: u32 = 3;
@@ -64,7 +66,7 @@ impl NvmlGpu for SimNvmlSession {
     fn virtualization_mode(&self) -> NvmlResult<u32> {
         self.query("nvmlDeviceGetVirtualizationMode", |state, _, _| {
             let is_vgpu_host =
-                state.flavour != DriverInterface::Compute && state.types_in.is_zero();
+                state.flavour != SimDriverInterface::Compute && state.types_in.is_zero();
             Ok(if is_vgpu_host { 3 } else { 0 })
         })
     }
@@ -272,10 +274,10 @@ impl NvmlGpu for SimNvmlSession {
         })
     }
 
-    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, GpuEngineUtilization)>> {
         self.query_vgpu_host("nvmlDeviceGetVgpuUtilization", |state, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
-            let engines = |sm: u32| EngineUtilization {
+            let engines = |sm: u32| GpuEngineUtilization {
                 sm,
                 memory: sm / 2,
                 encoder: 0,
@@ -331,7 +333,7 @@ impl NvmlGpu for SimNvmlSession {
         }
         self.change_gpu(
             "nvmlDeviceSetVgpuHeterogeneousMode",
-            DriverOperation::SetMixedSize,
+            SimDriverOperation::SetMixedSize,
             |gpu, _| {
                 require(gpu.vgpus.is_empty(), NvmlCode::IN_USE)?;
                 require(
@@ -364,7 +366,7 @@ impl NvmlGpu for SimNvmlSession {
         self.scheduler_state()?;
         self.change_gpu(
             "nvmlDeviceSetVgpuSchedulerState",
-            DriverOperation::SetScheduler,
+            SimDriverOperation::SetScheduler,
             |gpu, _| {
                 require(
                     (1..=3).contains(&policy)
@@ -396,7 +398,7 @@ impl NvmlGpu for SimNvmlSession {
         self.mig_mode()?;
         let has_other_sessions = self.sim.lock().nvml_clients > 1;
         let mut activation = Ok(());
-        self.change(CALL, DriverOperation::SetMigMode, |state| {
+        self.change(CALL, SimDriverOperation::SetMigMode, |state| {
             let clients: Vec<bool> = state
                 .running_processes()
                 .filter(|process| process.client_of == Some(self.address))
@@ -492,7 +494,7 @@ impl NvmlGpu for SimNvmlSession {
     fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()> {
         self.change_gpu(
             "nvmlDeviceCreateGpuInstanceWithPlacement",
-            DriverOperation::CreateMigInstance,
+            SimDriverOperation::CreateMigInstance,
             |gpu, card| {
                 require(gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
                 let SliceRange { start, size } = placement;
@@ -535,7 +537,7 @@ impl NvmlGpu for SimNvmlSession {
     fn destroy_gpu_instance(&self, id: u32) -> NvmlResult<()> {
         self.change(
             "nvmlGpuInstanceDestroy",
-            DriverOperation::DestroyMigInstance,
+            SimDriverOperation::DestroyMigInstance,
             |state| {
                 self.require_unused_instance(state, id, "destroyed")?;
                 let gpu = self.gpu_mut(state)?;
@@ -590,7 +592,7 @@ impl NvmlGpu for SimNvmlSession {
     ) -> NvmlResult<()> {
         self.change_gpu(
             "nvmlGpuInstanceCreateComputeInstance",
-            DriverOperation::CreateComputeInstance,
+            SimDriverOperation::CreateComputeInstance,
             |gpu, card| {
                 let parent = instance_mut(gpu, id)?;
                 let (ComputeInstanceProfile { slices, .. }, starts) =
@@ -627,7 +629,7 @@ impl NvmlGpu for SimNvmlSession {
     fn destroy_compute_instance(&self, parent: u32, id: u32) -> NvmlResult<()> {
         self.change(
             "nvmlComputeInstanceDestroy",
-            DriverOperation::DestroyComputeInstance,
+            SimDriverOperation::DestroyComputeInstance,
             |state| {
                 self.require_unused_instance(state, parent, "recut")?;
                 let parent = instance_mut(self.gpu_mut(state)?, parent)?;

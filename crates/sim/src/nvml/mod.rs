@@ -5,10 +5,10 @@ mod calls;
 use vgpuctl_core::model::{PciAddress, SliceRange};
 use vgpuctl_host::nvml::{ComputeInstanceProfile, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlResult};
 
-use crate::cards::{CardModel, SimVgpuType};
-use crate::faults::DriverOperationError;
-use crate::state::{DriverInterface, SimGpu, SimMigInstance, SimProcess, SimState, SimVgpu};
-use crate::{DriverOperation, GpuBreakage, InjectedFault, SimHost};
+use crate::cards::{SimCardModel, SimVgpuType};
+use crate::faults::SimDriverError;
+use crate::state::{SimDriverInterface, SimGpu, SimMigInstance, SimProcess, SimState, SimVgpu};
+use crate::{InjectedFault, SimDriverOperation, SimGpuFailure, SimHost};
 
 /// The table gives the slice count of each compute profile, by index.
 const COMPUTE_SLICES: [u32; 8] = [1, 2, 3, 4, 7, 8, 6, 1];
@@ -41,9 +41,9 @@ impl Nvml for SimHost {
             sim: self.clone(),
             address,
         };
-        let is_query = |fault: &InjectedFault| fault.operation == Some(DriverOperation::Query);
+        let is_query = |fault: &InjectedFault| fault.operation == Some(SimDriverOperation::Query);
         if self.view(|state| state.faults.iter().any(is_query)) {
-            session.change("nvmlInit_v2", DriverOperation::Query, |_| Ok(()))?;
+            session.change("nvmlInit_v2", SimDriverOperation::Query, |_| Ok(()))?;
         }
         session.query("nvmlInit_v2", |state, _, _| {
             require(!state.nvml_broken, NvmlCode::VERSION_MISMATCH)
@@ -56,13 +56,15 @@ impl SimNvmlSession {
     fn query<T>(
         &self,
         call: &'static str,
-        read: impl FnOnce(&SimState, &SimGpu, &CardModel) -> NvmlCodeResult<T>,
+        read: impl FnOnce(&SimState, &SimGpu, &SimCardModel) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
         self.sim.run_call_hook();
         let answer = self.sim.view(|state| match state.gpus.get(&self.address) {
             _ if !state.is_driver_loaded() => Err(NvmlCode::DRIVER_NOT_LOADED),
             Some(gpu) if gpu.hung.is_some() => Err(NvmlCode::TIMEOUT),
-            Some(gpu) if gpu.breakage == Some(GpuBreakage::OffTheBus) => Err(NvmlCode::GPU_IS_LOST),
+            Some(gpu) if gpu.breakage == Some(SimGpuFailure::OffTheBus) => {
+                Err(NvmlCode::GPU_IS_LOST)
+            }
             Some(gpu) if gpu.is_on_nvidia() && !gpu.unbind_locked => {
                 require(!state.failing_calls.contains(call), NvmlCode::UNKNOWN)?;
                 read(state, gpu, state.card(gpu))
@@ -78,11 +80,11 @@ impl SimNvmlSession {
     fn query_vgpu_host<T>(
         &self,
         call: &'static str,
-        read: impl FnOnce(&SimState, &SimGpu, &CardModel) -> NvmlCodeResult<T>,
+        read: impl FnOnce(&SimState, &SimGpu, &SimCardModel) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
         self.query(call, |state, gpu, card| {
             require(
-                state.flavour != DriverInterface::Compute,
+                state.flavour != SimDriverInterface::Compute,
                 NvmlCode::NOT_SUPPORTED,
             )?;
             read(state, gpu, card)
@@ -177,29 +179,29 @@ impl SimNvmlSession {
     fn change(
         &self,
         call: &'static str,
-        operation: DriverOperation,
+        operation: SimDriverOperation,
         edit: impl FnOnce(&mut SimState) -> NvmlCodeResult<()>,
     ) -> NvmlResult<()> {
         let result = self.sim.run_operation(self.address, operation, |state| {
-            edit(state).map_err(DriverOperationError::Refused)?;
-            if operation != DriverOperation::Query {
+            edit(state).map_err(SimDriverError::Refused)?;
+            if operation != SimDriverOperation::Query {
                 state.log_change(format!("{}: {call}", self.address));
             }
             Ok(())
         });
         match result {
-            Ok(()) | Err(DriverOperationError::Ignored) => Ok(()),
-            Err(DriverOperationError::Refused(code)) => Err(NvmlError::Call(call, code)),
-            Err(DriverOperationError::Failed) => Err(NvmlError::Call(call, NvmlCode::UNKNOWN)),
-            Err(DriverOperationError::Hung) => Err(NvmlError::Call(call, NvmlCode::TIMEOUT)),
+            Ok(()) | Err(SimDriverError::Ignored) => Ok(()),
+            Err(SimDriverError::Refused(code)) => Err(NvmlError::Call(call, code)),
+            Err(SimDriverError::Failed) => Err(NvmlError::Call(call, NvmlCode::UNKNOWN)),
+            Err(SimDriverError::Hung) => Err(NvmlError::Call(call, NvmlCode::TIMEOUT)),
         }
     }
 
     fn change_gpu(
         &self,
         call: &'static str,
-        operation: DriverOperation,
-        edit: impl FnOnce(&mut SimGpu, &CardModel) -> NvmlCodeResult<()>,
+        operation: SimDriverOperation,
+        edit: impl FnOnce(&mut SimGpu, &SimCardModel) -> NvmlCodeResult<()>,
     ) -> NvmlResult<()> {
         self.change(call, operation, |state| {
             let gpu = state
@@ -259,13 +261,13 @@ fn instance_mut(gpu: &mut SimGpu, id: u32) -> NvmlCodeResult<&mut SimMigInstance
 }
 
 /// Ids follow position: 0 is the whole GPU, then come the halves, the quarters and the slices.
-pub(super) fn instance_id(card: &CardModel, span: SliceRange) -> u32 {
+pub(super) fn instance_id(card: &SimCardModel, span: SliceRange) -> u32 {
     (card.memory_slices() / span.size.max(1)).saturating_sub(1) + span.start / span.size.max(1)
 }
 
 /// Returns a compute profile of a GPU instance, with the slices at which it may start.
 pub(super) fn compute_profile(
-    card: &CardModel,
+    card: &SimCardModel,
     instance: &SimMigInstance,
     index: u32,
 ) -> NvmlCodeResult<(ComputeInstanceProfile, Vec<u32>)> {
@@ -300,7 +302,7 @@ pub(super) fn compute_profile(
 }
 
 fn compute_profile_by_id(
-    card: &CardModel,
+    card: &SimCardModel,
     instance: &SimMigInstance,
     id: u32,
 ) -> NvmlCodeResult<(ComputeInstanceProfile, Vec<u32>)> {

@@ -4,10 +4,10 @@ use nix::errno::Errno;
 use uuid::Uuid;
 use vgpuctl_core::model::PciAddress;
 
-use super::{SysfsNode, dir, file};
-use crate::GpuBreakage;
+use super::{SimSysfsNode, dir, file};
+use crate::SimGpuFailure;
 use crate::cards::SimVgpuType;
-use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu};
+use crate::state::{DriverBranch, SimDriverInterface, SimGpu, SimState, SimVgpu};
 
 /// A PCI function that exists.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl SimPciFunction<'_> {
             .split(' ')
             .filter(|name| self.node(&[name]).is_some());
         let mut entries: Vec<String> = present.chain(always).map(str::to_owned).collect();
-        if self.state.offered_interface(self.gpu, self.vf) == Some(DriverInterface::Mdev) {
+        if self.state.offered_interface(self.gpu, self.vf) == Some(SimDriverInterface::Mdev) {
             entries.push("mdev_supported_types".to_owned());
         }
         if self.vf.is_none() {
@@ -51,7 +51,7 @@ impl SimPciFunction<'_> {
         entries
     }
 
-    pub fn node(&self, path: &[&str]) -> Option<SysfsNode> {
+    pub fn node(&self, path: &[&str]) -> Option<SimSysfsNode> {
         let Self {
             state,
             gpu,
@@ -62,14 +62,14 @@ impl SimPciFunction<'_> {
         let has_sriov = self.vf.is_none() && card.total_vfs > 0 && !state.setup.display_mode;
         let interface = state.offered_interface(gpu, self.vf);
         match *path {
-            [] => Some(SysfsNode::Dir(self.entries())),
+            [] => Some(SimSysfsNode::Dir(self.entries())),
             ["vendor"] => file(format!("{:#06x}", card.id.vendor)),
             ["device"] => file(format!("{:#06x}", card.id.device)),
             ["subsystem_vendor"] => file(format!("{:#06x}", card.subsystem_id?.vendor)),
             // A VF of a real A2 has no subsystem device of its own.
             ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
             ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
-            ["current_link_width"] => file(if gpu.breakage == Some(GpuBreakage::OffTheBus) {
+            ["current_link_width"] => file(if gpu.breakage == Some(SimGpuFailure::OffTheBus) {
                 63
             } else {
                 16
@@ -87,19 +87,19 @@ impl SimPciFunction<'_> {
             ["numa_node"] => file(u8::from(address.parts().1 >= 0x80)),
             ["driver"] => gpu
                 .driver_of(self.vf)
-                .map(|driver| SysfsNode::Link(format!("../../../../bus/pci/drivers/{driver}"))),
+                .map(|driver| SimSysfsNode::Link(format!("../../../../bus/pci/drivers/{driver}"))),
             ["driver_override"] if self.vf.is_some() => file("(null)"),
             ["driver_override"] => file(gpu.driver_override.as_deref().unwrap_or("(null)")),
             ["iommu_group"] if state.iommu => Some(group_link(
                 gpu.group + self.vf.map_or(0, |vf| u32::from(vf) + 1),
             )),
-            ["physfn"] if self.vf.is_some() => Some(SysfsNode::Link(format!("../{address}"))),
+            ["physfn"] if self.vf.is_some() => Some(SimSysfsNode::Link(format!("../{address}"))),
             // The file lists six BARs, the ROM and six BARs for VFs. Only whether each has an
             // address is modelled.
             ["resource"] => {
                 let start =
                     |bar| u64::from(bar == 0 || bar == 7 && has_sriov && !state.sriov_off) << 32;
-                Some(SysfsNode::File(
+                Some(SimSysfsNode::File(
                     (0..13)
                         .map(|bar| format!("{0:#018x} {0:#018x} {1:#018x}\n", start(bar), 0))
                         .collect(),
@@ -108,27 +108,27 @@ impl SimPciFunction<'_> {
             ["sriov_totalvfs"] if has_sriov => file(card.total_vfs),
             ["sriov_offset"] if has_sriov => file(card.vf_offset),
             ["sriov_stride"] if has_sriov => file(card.vf_stride),
-            ["sriov_numvfs"] if has_sriov => Some(SysfsNode::DriverFile(
+            ["sriov_numvfs"] if has_sriov => Some(SimSysfsNode::DriverFile(
                 address,
                 Ok(format!("{}\n", state.enabled_vf_count(gpu))),
             )),
             [name] if name.starts_with("virtfn") && has_sriov && gpu.vfs.is_some() => {
                 let is_named = |vf: &u16| *vf < card.total_vfs && format!("virtfn{vf}") == name;
                 let vf = name["virtfn".len()..].parse().ok().filter(is_named)?;
-                Some(SysfsNode::Link(format!(
+                Some(SimSysfsNode::Link(format!(
                     "../{}",
                     state.vf_address(address, vf)?
                 )))
             }
-            ["mdev_supported_types"] if interface == Some(DriverInterface::Mdev) => {
+            ["mdev_supported_types"] if interface == Some(SimDriverInterface::Mdev) => {
                 dir(card.types.iter().map(|vgpu_type| &vgpu_type.dir))
             }
             ["mdev_supported_types", type_dir, ref rest @ ..]
-                if interface == Some(DriverInterface::Mdev) =>
+                if interface == Some(SimDriverInterface::Mdev) =>
             {
                 self.type_node(card.type_by_dir(type_dir)?, rest)
             }
-            ["nvidia", ref rest @ ..] if interface == Some(DriverInterface::Vfio) => {
+            ["nvidia", ref rest @ ..] if interface == Some(SimDriverInterface::Vfio) => {
                 self.vendor_node(rest)
             }
             [name, ref rest @ ..] => {
@@ -139,8 +139,9 @@ impl SimPciFunction<'_> {
         }
     }
 
-    fn type_node(&self, vgpu_type: &SimVgpuType, path: &[&str]) -> Option<SysfsNode> {
-        let from_driver = |text: String| Some(SysfsNode::DriverFile(self.address, Ok(text + "\n")));
+    fn type_node(&self, vgpu_type: &SimVgpuType, path: &[&str]) -> Option<SimSysfsNode> {
+        let from_driver =
+            |text: String| Some(SimSysfsNode::DriverFile(self.address, Ok(text + "\n")));
         let mut devices = self
             .vgpus()
             .filter(|vgpu| vgpu.kind == vgpu_type.dir)
@@ -154,12 +155,12 @@ impl SimPciFunction<'_> {
                 "devices",
                 "name",
             ]),
-            ["create"] => Some(SysfsNode::WriteOnly),
+            ["create"] => Some(SimSysfsNode::WriteOnly),
             ["name"] => file(&vgpu_type.name),
             ["device_api"] => file("vfio-pci"),
             ["devices"] => dir(devices),
             ["devices", name] if devices.any(|uuid| uuid.to_string() == name) => {
-                Some(SysfsNode::Link(format!("../../../{name}")))
+                Some(SimSysfsNode::Link(format!("../../../{name}")))
             }
             ["available_instances"] => from_driver(
                 self.state
@@ -194,7 +195,7 @@ impl SimPciFunction<'_> {
         }
     }
 
-    fn vendor_node(&self, path: &[&str]) -> Option<SysfsNode> {
+    fn vendor_node(&self, path: &[&str]) -> Option<SimSysfsNode> {
         let card = self.state.card(self.gpu);
         let vgpu = self.vgpus().next();
         let text = match *path {
@@ -223,16 +224,16 @@ impl SimPciFunction<'_> {
             [name] => return self.vgpu_file(vgpu, name),
             _ => return None,
         };
-        Some(SysfsNode::DriverFile(self.address, Ok(text)))
+        Some(SimSysfsNode::DriverFile(self.address, Ok(text)))
     }
 
-    fn mdev_node(&self, vgpu: &SimVgpu, path: &[&str]) -> Option<SysfsNode> {
+    fn mdev_node(&self, vgpu: &SimVgpu, path: &[&str]) -> Option<SimSysfsNode> {
         let is_nvidia = self.state.card(self.gpu).id.is_nvidia();
         match *path {
             [] if is_nvidia => dir(["iommu_group", "mdev_type", "remove", "nvidia"]),
             [] => dir(["iommu_group", "mdev_type", "remove"]),
-            ["remove"] => Some(SysfsNode::WriteOnly),
-            ["mdev_type"] => Some(SysfsNode::Link(format!(
+            ["remove"] => Some(SimSysfsNode::WriteOnly),
+            ["mdev_type"] => Some(SimSysfsNode::Link(format!(
                 "../mdev_supported_types/{}",
                 vgpu.kind
             ))),
@@ -245,10 +246,10 @@ impl SimPciFunction<'_> {
         }
     }
 
-    fn vgpu_file(&self, vgpu: Option<&SimVgpu>, name: &str) -> Option<SysfsNode> {
+    fn vgpu_file(&self, vgpu: Option<&SimVgpu>, name: &str) -> Option<SimSysfsNode> {
         // Vendor VFIO has `gpu_instance_id` and `placement_id` from its first release on.
         let reports_placement = self.state.branch >= DriverBranch::R570
-            || self.state.offered_interface(self.gpu, self.vf) == Some(DriverInterface::Vfio);
+            || self.state.offered_interface(self.gpu, self.vf) == Some(SimDriverInterface::Vfio);
         let text = match name {
             "vgpu_params" => Some(
                 vgpu.map(|vgpu| vgpu.params.replace(',', ", "))
@@ -262,13 +263,13 @@ impl SimPciFunction<'_> {
             }
             _ => return None,
         };
-        Some(SysfsNode::DriverFile(
+        Some(SimSysfsNode::DriverFile(
             self.address,
             text.map(|text| text + "\n").ok_or(Errno::ENXIO),
         ))
     }
 }
 
-fn group_link(group: u32) -> SysfsNode {
-    SysfsNode::Link(format!("../../../../kernel/iommu_groups/{group}"))
+fn group_link(group: u32) -> SimSysfsNode {
+    SimSysfsNode::Link(format!("../../../../kernel/iommu_groups/{group}"))
 }

@@ -9,17 +9,17 @@ use std::time::{Duration, SystemTime};
 use function::SimPciFunction;
 use nix::errno::Errno;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
-use vgpuctl_host::Kernel;
+use vgpuctl_host::KernelAccess;
 
 use crate::SimHost;
 use crate::setup::{NvidiaDrmState, VARIANT_DRIVER};
-use crate::state::{DriverInterface, SimGpu, SimState, default_driver};
+use crate::state::{SimDriverInterface, SimGpu, SimState, default_driver};
 
 /// The path `/sys/bus/pci/devices/ADDRESS` has this many names.
 const DEVICE_DEPTH: usize = 5;
 
 /// A directory, file or link in the simulated `/sys`, `/proc` or `/dev`.
-enum SysfsNode {
+enum SimSysfsNode {
     Dir(Vec<String>),
     File(String),
     /// A file whose `show` runs in the vendor's driver, and so hangs with it.
@@ -28,12 +28,12 @@ enum SysfsNode {
     WriteOnly,
 }
 
-fn file(content: impl std::fmt::Display) -> Option<SysfsNode> {
-    Some(SysfsNode::File(format!("{content}\n")))
+fn file(content: impl std::fmt::Display) -> Option<SimSysfsNode> {
+    Some(SimSysfsNode::File(format!("{content}\n")))
 }
 
-fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<SysfsNode> {
-    Some(SysfsNode::Dir(
+fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<SimSysfsNode> {
+    Some(SimSysfsNode::Dir(
         names.into_iter().map(|name| name.to_string()).collect(),
     ))
 }
@@ -80,7 +80,7 @@ impl SimState {
 
     /// Returns a path's name with no link on the way, and what it leads to. A link at its end is
     /// not followed.
-    fn look_up(&self, path: &str) -> Result<(String, SysfsNode), Errno> {
+    fn look_up(&self, path: &str) -> Result<(String, SimSysfsNode), Errno> {
         let path = self.canonical_path(path);
         if let Some(node) = self.node(&path) {
             return Ok((path, node));
@@ -88,8 +88,8 @@ impl SimState {
         let names = path_parts(&path);
         let mut ancestors = (DEVICE_DEPTH + 1..names.len()).rev();
         match ancestors.find_map(|depth| Some((depth, self.node(&names[..depth].join("/"))?))) {
-            None | Some((_, SysfsNode::Dir(_))) => Err(Errno::ENOENT),
-            Some((depth, SysfsNode::Link(target))) => {
+            None | Some((_, SimSysfsNode::Dir(_))) => Err(Errno::ENOENT),
+            Some((depth, SimSysfsNode::Link(target))) => {
                 let below = target.trim_start_matches("../");
                 let kept = depth - 1 - (target.len() - below.len()) / "../".len();
                 let resolved = [&names[..kept], &[below], &names[depth..]].concat();
@@ -111,13 +111,13 @@ impl SimState {
     fn mdev_parents(&self) -> impl Iterator<Item = PciAddress> {
         self.functions().filter(|function| {
             self.locate_function(*function).is_some_and(|(_, gpu, vf)| {
-                self.offered_interface(gpu, vf) == Some(DriverInterface::Mdev)
+                self.offered_interface(gpu, vf) == Some(SimDriverInterface::Mdev)
             })
         })
     }
 
     fn has_mdev_bus(&self) -> bool {
-        self.flavour == DriverInterface::Mdev && self.is_driver_loaded()
+        self.flavour == SimDriverInterface::Mdev && self.is_driver_loaded()
             || self.mdev_parents().next().is_some()
     }
 
@@ -133,7 +133,7 @@ impl SimState {
         }
     }
 
-    fn node(&self, path: &str) -> Option<SysfsNode> {
+    fn node(&self, path: &str) -> Option<SimSysfsNode> {
         match path_parts(path)[..] {
             ["sys", "bus", "pci", "devices"] => dir(self.functions()),
             ["sys", "bus", "pci", "devices", name, ref rest @ ..] => {
@@ -154,9 +154,9 @@ impl SimState {
                 dir(["bind", "unbind"])
             }
             ["sys", "bus", "pci", "drivers", name, "bind" | "unbind"] if self.has_driver(name) => {
-                Some(SysfsNode::WriteOnly)
+                Some(SimSysfsNode::WriteOnly)
             }
-            ["sys", "bus", "pci", "drivers_probe"] => Some(SysfsNode::WriteOnly),
+            ["sys", "bus", "pci", "drivers_probe"] => Some(SimSysfsNode::WriteOnly),
             ["sys", "bus", "mdev"] if self.has_mdev_bus() => dir(["devices"]),
             ["sys", "bus", "mdev", "devices"] if self.has_mdev_bus() => dir(self
                 .gpus
@@ -184,11 +184,11 @@ impl SimState {
             ["proc", ref rest @ ..] => self.proc_node(rest),
             ["sys", "fs", "cgroup", ..] => self
                 .dmem(path.strip_prefix("/sys/fs/cgroup")?)
-                .map(SysfsNode::File),
-            ["dev", ..] if self.nodes.contains(path) => Some(SysfsNode::WriteOnly),
+                .map(SimSysfsNode::File),
+            ["dev", ..] if self.nodes.contains(path) => Some(SimSysfsNode::WriteOnly),
             ["dev", "vfio", group] => self
                 .has_group(group.parse().ok()?)
-                .then_some(SysfsNode::WriteOnly),
+                .then_some(SimSysfsNode::WriteOnly),
             _ => None,
         }
     }
@@ -216,12 +216,12 @@ impl SimState {
 }
 
 /// A VFIO group that this process has open.
-struct OpenVfioGroup {
+struct SimOpenVfioGroup {
     sim: SimHost,
     group: u32,
 }
 
-impl Drop for OpenVfioGroup {
+impl Drop for SimOpenVfioGroup {
     fn drop(&mut self) {
         _ = self
             .sim
@@ -230,42 +230,42 @@ impl Drop for OpenVfioGroup {
 }
 
 impl SimHost {
-    fn look_up(&self, path: &str) -> io::Result<(String, SysfsNode)> {
+    fn look_up(&self, path: &str) -> io::Result<(String, SimSysfsNode)> {
         self.run_call_hook();
         Ok(self.view(|state| state.look_up(path))?)
     }
 
-    fn node(&self, path: &str) -> io::Result<SysfsNode> {
+    fn node(&self, path: &str) -> io::Result<SimSysfsNode> {
         self.look_up(path).map(|(_, node)| node)
     }
 }
 
-impl Kernel for SimHost {
+impl KernelAccess for SimHost {
     fn read(&self, path: &str) -> io::Result<String> {
         match self.node(path)? {
-            SysfsNode::File(text) => Ok(text),
-            SysfsNode::DriverFile(gpu, _)
+            SimSysfsNode::File(text) => Ok(text),
+            SimSysfsNode::DriverFile(gpu, _)
                 if self
                     .view(|state| state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some())) =>
             {
                 self.hang();
                 Err(Errno::ETIMEDOUT.into())
             }
-            SysfsNode::DriverFile(_, text) => Ok(text?),
-            SysfsNode::Dir(_) | SysfsNode::Link(_) => Err(Errno::EISDIR.into()),
-            SysfsNode::WriteOnly => Err(Errno::EACCES.into()),
+            SimSysfsNode::DriverFile(_, text) => Ok(text?),
+            SimSysfsNode::Dir(_) | SimSysfsNode::Link(_) => Err(Errno::EISDIR.into()),
+            SimSysfsNode::WriteOnly => Err(Errno::EACCES.into()),
         }
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
         match self.look_up(path)? {
-            (_, SysfsNode::Dir(_) | SysfsNode::Link(_)) => Err(Errno::EISDIR.into()),
+            (_, SimSysfsNode::Dir(_) | SimSysfsNode::Link(_)) => Err(Errno::EISDIR.into()),
             (path, _) => Ok(self.write_node(&path, text)?),
         }
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<String>> {
-        if let SysfsNode::Dir(names) = self.node(path)? {
+        if let SimSysfsNode::Dir(names) = self.node(path)? {
             Ok(names)
         } else {
             Err(Errno::ENOTDIR.into())
@@ -275,7 +275,7 @@ impl Kernel for SimHost {
     fn read_link(&self, path: &str) -> io::Result<String> {
         let (resolved, node) = self.look_up(path)?;
         match (node, &path_parts(path)[..], &path_parts(&resolved)[..]) {
-            (SysfsNode::Link(target), ..) => Ok(target),
+            (SimSysfsNode::Link(target), ..) => Ok(target),
             // On Linux the bridges above the parent are in there too.
             (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid])
                 if !path.ends_with('/') =>
@@ -311,7 +311,7 @@ impl Kernel for SimHost {
                     .is_none()
         });
         if opened.map_err(io::Error::other)? {
-            Ok(Box::new(OpenVfioGroup {
+            Ok(Box::new(SimOpenVfioGroup {
                 sim: self.clone(),
                 group,
             }))

@@ -2,10 +2,10 @@
 
 use vgpuctl_core::model::PciAddress;
 
-use super::{SysfsNode, dir, file};
+use super::{SimSysfsNode, dir, file};
 use crate::fabric;
 use crate::setup::KERNEL_RELEASE;
-use crate::state::{DriverInterface, SimProcess, SimState};
+use crate::state::{SimDriverInterface, SimProcess, SimState};
 
 const FABRIC_MANAGER_PID: u32 = 4_999_999;
 /// The pid of a guest's first `vgpu` process is this much above its QEMU's, and so on for each further one.
@@ -19,7 +19,9 @@ impl SimState {
             ..SimProcess::default()
         };
         let mut processes = vec![process(1, "systemd")];
-        if !self.manager_down && self.flavour != DriverInterface::Compute && self.is_driver_loaded()
+        if !self.manager_down
+            && self.flavour != SimDriverInterface::Compute
+            && self.is_driver_loaded()
         {
             processes.push(process(5_000_000, "nvidia-vgpu-mgr"));
         }
@@ -69,7 +71,7 @@ impl SimState {
         others.into_iter().find(|process| process.pid == pid)
     }
 
-    pub(super) fn proc_node(&self, path: &[&str]) -> Option<SysfsNode> {
+    pub(super) fn proc_node(&self, path: &[&str]) -> Option<SimSysfsNode> {
         match *path {
             [] => {
                 let plugins = self
@@ -83,7 +85,7 @@ impl SimState {
                 dir(others.chain(self.running_processes().map(|process| process.pid)))
             }
             ["self", "mountinfo"] => file("2 1 0:1 / /run rw - tmpfs tmpfs rw"),
-            ["devices"] => Some(SysfsNode::File(self.proc_devices())),
+            ["devices"] => Some(SimSysfsNode::File(self.proc_devices())),
             ["sys", "kernel", "osrelease"] => file(KERNEL_RELEASE),
             ["driver", "nvidia-nvswitch", "devices"] if self.setup.fabric.is_some() => {
                 dir(["0000:c4:00.0"])
@@ -94,7 +96,7 @@ impl SimState {
                 self.driver_version()
             )),
             ["driver", "nvidia-caps", "mig-minors"] if self.is_driver_loaded() => {
-                Some(SysfsNode::File(
+                Some(SimSysfsNode::File(
                     self.mig_minors()
                         .map(|(name, minor)| format!("{name} {minor}\n"))
                         .collect(),
@@ -104,7 +106,7 @@ impl SimState {
                 let address: PciAddress = address.parse().ok()?;
                 let gpu = self.gpus.get(&address).filter(|gpu| gpu.is_on_nvidia())?;
                 let text = match name {
-                    "unbindLock" if self.flavour != DriverInterface::Compute => {
+                    "unbindLock" if self.flavour != SimDriverInterface::Compute => {
                         format!("{}\n", u8::from(gpu.unbind_locked))
                     }
                     "information" => format!(
@@ -114,7 +116,7 @@ impl SimState {
                     ),
                     _ => return None,
                 };
-                Some(SysfsNode::DriverFile(address, Ok(text)))
+                Some(SimSysfsNode::DriverFile(address, Ok(text)))
             }
             [pid, ref rest @ ..] => {
                 let pid: u32 = pid.parse().ok()?;
@@ -128,21 +130,21 @@ impl SimState {
                                 name.replace(',', ",,")
                             )
                         });
-                        Some(SysfsNode::File(format!(
+                        Some(SimSysfsNode::File(format!(
                             "{}\0{}",
                             process.name,
                             name.unwrap_or_default()
                         )))
                     }
                     ["cgroup"] => file(format!("0::{}", process.cgroup())),
-                    ["ns", "mnt"] => Some(SysfsNode::Link(format!(
+                    ["ns", "mnt"] => Some(SimSysfsNode::Link(format!(
                         "mnt:[{}]",
                         process.container.map_or(1, |_| pid)
                     ))),
                     ["mountinfo"] if self.unreadable_mounts && process.container.is_some() => {
-                        Some(SysfsNode::WriteOnly)
+                        Some(SimSysfsNode::WriteOnly)
                     }
-                    ["mountinfo"] => Some(SysfsNode::File(
+                    ["mountinfo"] => Some(SimSysfsNode::File(
                         process
                             .container
                             .iter()
@@ -150,12 +152,12 @@ impl SimState {
                             .collect(),
                     )),
                     ["fd"] => dir(0..self.open_files(&process).len()),
-                    ["fd", _] if process.has_unreadable_files => Some(SysfsNode::WriteOnly),
+                    ["fd", _] if process.has_unreadable_files => Some(SimSysfsNode::WriteOnly),
                     ["fd", number] => self
                         .open_files(&process)
                         .into_iter()
                         .nth(number.parse().ok()?)
-                        .map(SysfsNode::Link),
+                        .map(SimSysfsNode::Link),
                     _ => None,
                 }
             }

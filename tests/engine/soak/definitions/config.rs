@@ -4,9 +4,9 @@ use fastrand::Rng;
 use vgpuctl_core::model::PciAddress;
 
 use super::scenario::{ConfigEdit, DefinitionSetup};
+use crate::random_layouts::RandomLayout;
 use crate::soak::events::MANAGED_GPUS;
-use crate::random_layouts::Wish;
-use crate::{Rig, asking_of};
+use crate::{SimTestRig, gpu_config_for};
 
 pub const SETTLE_SECONDS: u64 = 120;
 
@@ -16,7 +16,7 @@ enum DefinitionEntry {
     #[default]
     Absent,
     UnknownType,
-    Valid(Wish),
+    Valid(RandomLayout),
 }
 
 #[derive(Clone, Default)]
@@ -27,9 +27,10 @@ pub struct OperatorConfig {
 
 impl OperatorConfig {
     /// Makes an edit. Any edit other than a typo repairs an earlier typo.
-    pub fn edit(&mut self, edit: ConfigEdit, rig: &Rig, gpus: &[PciAddress]) {
-        let random_spec =
-            |gpu: usize, seed| Wish::any_for(gpus[gpu], &mut Rng::with_seed(seed), rig);
+    pub fn edit(&mut self, edit: ConfigEdit, rig: &SimTestRig, gpus: &[PciAddress]) {
+        let random_spec = |gpu: usize, seed| {
+            RandomLayout::generate_for(gpus[gpu], &mut Rng::with_seed(seed), rig)
+        };
         self.has_typo = edit == ConfigEdit::Typo;
         match edit {
             ConfigEdit::Layout { gpu, seed } => {
@@ -54,7 +55,7 @@ impl OperatorConfig {
     }
 
     /// Returns the layout that a daemon which reads this config is to give the GPU.
-    pub fn spec(&self, gpu: usize) -> Option<&Wish> {
+    pub fn spec(&self, gpu: usize) -> Option<&RandomLayout> {
         match &self.entries[gpu] {
             DefinitionEntry::Valid(spec) if !self.has_typo => Some(spec),
             _ => None,
@@ -67,7 +68,7 @@ impl OperatorConfig {
             match entry {
                 DefinitionEntry::Absent => {}
                 DefinitionEntry::UnknownType => {
-                    text += &asking_of(*gpu, "vgpus = { nvidia-1 = 1 }")
+                    text += &gpu_config_for(*gpu, "vgpus = { nvidia-1 = 1 }")
                 }
                 DefinitionEntry::Valid(spec) => text += &spec.config,
             }

@@ -7,8 +7,8 @@ use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_sim::{FaultEffect, SimState};
 
 use super::DefinitionHarness;
+use crate::random_layouts::RandomLayout;
 use crate::soak::events::MANAGED_GPUS;
-use crate::random_layouts::Wish;
 
 /// The reason for one of the daemon's runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,9 +68,9 @@ pub struct GpuExpectations {
     /// outside that layout.
     pub converged: Option<GuestVisibleLayout>,
     /// The daemon has been asked for these layouts since then. It may have finished any of them unseen.
-    pub requested_specs: Vec<Wish>,
+    pub requested_specs: Vec<RandomLayout>,
     /// The daemon is still to finish this layout by itself.
-    pub unfinished_spec: Option<Wish>,
+    pub unfinished_spec: Option<RandomLayout>,
     /// The map gives the mdev on each VF of the last applied layout.
     pub uuids: BTreeMap<PciAddress, DeviceRef>,
     /// The map gives the time at which the daemon last found a guest on each function.

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use vgpuctl::daemon::engine::{DaemonEngine, PoolEngine};
+use vgpuctl::daemon::engine::{DaemonEngine, ScheduledPoolController};
 use vgpuctl_agent::history;
 use vgpuctl_agent::pool::SharedPoolState;
-use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
-use vgpuctl_agent::service::{EngineAction, RunListener, RunMessage};
+use vgpuctl_agent::reconcile::{self, ReconcileMode, ReconcileReport, ReconcileRequest};
+use vgpuctl_agent::service::{EngineAction, ReconcileMessage, ReconcileMessageSender};
 use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::model::PciAddress;
-use vgpuctl_host::{ConfigSource, Kernel};
+use vgpuctl_host::{ConfigSource, KernelAccess};
 use vgpuctl_sim::{SimProcess, SimState};
 
 use super::config::{OperatorConfig, SETTLE_SECONDS};
 use super::expectations::{GpuExpectations, RunPreconditions, RunTrigger};
 use super::scenario::{self, DefinitionEvent, DefinitionSetup};
-use crate::Rig;
+use crate::SimTestRig;
 use crate::soak::damage::StoredFileContents;
 use crate::soak::environment::SharedHostEnvironment;
 use crate::soak::events::{BootFault, Crash, MANAGED_GPUS};
@@ -32,7 +32,7 @@ const WRITE_BACK: Duration = Duration::from_secs(30);
 
 pub struct DefinitionHarness {
     pub setup: DefinitionSetup,
-    pub rig: Rig,
+    pub rig: SimTestRig,
     pub gpus: Vec<PciAddress>,
     pub environment: SharedHostEnvironment,
     pub config: OperatorConfig,
@@ -56,9 +56,9 @@ impl ScenarioHarness for DefinitionHarness {
     }
 
     fn new(setup: &DefinitionSetup) -> Self {
-        let rig = Rig::new(&setup.models, setup.driver.0, setup.driver.1);
+        let rig = SimTestRig::new(&setup.models, setup.driver.0, setup.driver.1);
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
-        rig.edit(|state| {
+        rig.edit_sim(|state| {
             state
                 .create_mdev_as_nova(gpus[MANAGED_GPUS], 0, uuid::Uuid::max())
                 .unwrap()
@@ -111,7 +111,7 @@ impl DefinitionHarness {
 
     /// Moves the simulator's new log lines into the scenario's log, and returns them.
     pub fn drain_log(&mut self) -> Vec<String> {
-        let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
+        let lines = self.rig.edit_sim(|state| std::mem::take(&mut state.log));
         self.log
             .extend(lines.iter().map(|line| format!("    {line}")));
         lines
@@ -122,7 +122,7 @@ impl DefinitionHarness {
     }
 
     fn write_config(&self) {
-        self.rig.put(
+        self.rig.write_file(
             "/etc/vgpuctl/config.toml",
             &self.config.text(&self.setup, &self.gpus),
         );
@@ -139,10 +139,10 @@ impl DefinitionHarness {
             DefinitionEvent::Reload => return self.apply(None),
             DefinitionEvent::ApplyGpu(gpu) => return self.apply(Some(gpu)),
             DefinitionEvent::Reset(gpu) => {
-                let request = RunRequest {
-                    mode: RunMode::Reset,
+                let request = ReconcileRequest {
+                    mode: ReconcileMode::Reset,
                     gpus: vec![self.gpus[gpu]],
-                    ..RunRequest::default()
+                    ..ReconcileRequest::default()
                 };
                 let host = self.rig.host.clone();
                 let config = self.config_source().load();
@@ -160,7 +160,7 @@ impl DefinitionHarness {
             }
             DefinitionEvent::External(action) => {
                 self.rig
-                    .edit(|state| self.environment.lock().perform(action, state));
+                    .edit_sim(|state| self.environment.lock().perform(action, state));
             }
             DefinitionEvent::NotifyDaemon => {
                 self.run(RunTrigger::Automatic, |engine, _| {
@@ -197,11 +197,11 @@ impl DefinitionHarness {
             DefinitionEvent::Crash(crash) => return self.recover_from(crash),
             DefinitionEvent::Fault(fault) => self
                 .rig
-                .edit(|state| self.environment.lock().inject(fault, state)),
+                .edit_sim(|state| self.environment.lock().inject(fault, state)),
             DefinitionEvent::Xid { gpu, code } if self.setup.models[gpu] != "gvt-g" => {
                 self.count("Xids");
                 self.rig
-                    .edit(|state| state.report_xid(self.gpus[gpu], None, code));
+                    .edit_sim(|state| state.report_xid(self.gpus[gpu], None, code));
                 self.expectations[gpu].is_failed |= self
                     .rig
                     .sim
@@ -222,7 +222,7 @@ impl DefinitionHarness {
     fn run(
         &mut self,
         trigger: RunTrigger,
-        work: impl FnOnce(&mut DaemonEngine, &RunListener),
+        work: impl FnOnce(&mut DaemonEngine, &ReconcileMessageSender),
     ) -> CheckResult {
         self.drain_log();
         let before = RunPreconditions::of(self, trigger);
@@ -230,9 +230,9 @@ impl DefinitionHarness {
         self.environment.run_interruptibly(&self.rig.sim, || {
             work(self.engine.as_mut().unwrap(), &listener)
         });
-        let report: Option<RunReport> =
-            std::iter::from_fn(|| messages.try_recv().ok()).find_map(|message| match message {
-                RunMessage::Report(report) => Some(report),
+        let report: Option<ReconcileReport> = std::iter::from_fn(|| messages.try_recv().ok())
+            .find_map(|message| match message {
+                ReconcileMessage::Report(report) => Some(report),
                 _ => None,
             });
         self.check_run(&before, report.as_ref())?;
@@ -247,7 +247,7 @@ impl DefinitionHarness {
         let host = self.rig.host.clone();
         let config_source = self.config_source();
         let config = config_source.load();
-        let pools = PoolEngine::new(
+        let pools = ScheduledPoolController::new(
             Arc::new(SharedPoolState::new(host.clone())),
             Arc::new(|| {}),
         );
@@ -332,7 +332,7 @@ impl DefinitionHarness {
         if fault == Some(BootFault::LateMount) {
             self.count("late mounts");
         }
-        self.rig.edit(|state| {
+        self.rig.edit_sim(|state| {
             if let Some(fault) = fault {
                 fault.inject(state, &self.rig.host.root);
             }
@@ -343,7 +343,7 @@ impl DefinitionHarness {
     fn start_cuda(&mut self, gpu: usize, pick: usize) {
         let address = self.gpus[gpu];
         let name = format!("cuda-{}", self.log.len());
-        self.rig.edit(|state| {
+        self.rig.edit_sim(|state| {
             let mut usable = state.gpus[&address].instances.clone();
             usable.retain(|instance| !instance.compute.is_empty());
             let Some(index) = pick.checked_rem(usable.len()) else {
@@ -365,7 +365,7 @@ impl DefinitionHarness {
 
     /// Ends every fault, and checks that the daemon recovers by itself. It then asks the daemon to apply.
     fn clear_faults(&mut self) -> CheckResult {
-        self.rig.edit(|state| {
+        self.rig.edit_sim(|state| {
             SimState::clear_faults(state);
             state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some());

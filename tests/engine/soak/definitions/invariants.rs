@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use vgpuctl_agent::reconcile::{self, GpuReport, RunReport};
+use vgpuctl_agent::reconcile::{self, GpuReconcileReport, ReconcileReport};
 use vgpuctl_core::model::{
     DeviceRef, GpuRecord, GpuState, PciAddress, Problem, ProblemCode, ProblemKind,
 };
-use vgpuctl_host::{Kernel, definitions};
+use vgpuctl_host::{KernelAccess, definitions};
 
 use super::DefinitionHarness;
 use super::config::SETTLE_SECONDS;
@@ -105,7 +105,7 @@ impl DefinitionHarness {
     pub fn check_run(
         &mut self,
         before: &RunPreconditions,
-        report: Option<&RunReport>,
+        report: Option<&ReconcileReport>,
     ) -> CheckResult {
         self.forget_outdated_layouts();
         let mut changes = self.drain_log();
@@ -217,7 +217,7 @@ impl DefinitionHarness {
         gpu: usize,
         trigger: RunTrigger,
         changes: &[String],
-        report: Option<&RunReport>,
+        report: Option<&ReconcileReport>,
     ) -> CheckResult {
         let address = self.gpus[gpu];
         if changes.contains(&format!("{address}: nvidia-smi -r")) {
@@ -306,7 +306,7 @@ impl DefinitionHarness {
         &mut self,
         gpu: usize,
         before: &RunPreconditions,
-        gpu_report: &GpuReport,
+        gpu_report: &GpuReconcileReport,
     ) -> CheckResult {
         let visible_layout = self.visible_layout(gpu);
         let state = gpu_report.state;

@@ -1,6 +1,6 @@
 //! Scenarios that once violated an invariant, shrunk to the events that they need.
 
-use vgpuctl_sim::{DriverBranch, DriverInterface, FaultEffect};
+use vgpuctl_sim::{DriverBranch, FaultEffect, SimDriverInterface};
 
 use super::DefinitionHarness;
 use super::scenario::{ConfigEdit, DefinitionEvent, DefinitionSetup};
@@ -16,7 +16,7 @@ fn edit_layout(seed: u64) -> DefinitionEvent {
 #[track_caller]
 fn run_without_violation(
     model: &'static str,
-    interface: DriverInterface,
+    interface: SimDriverInterface,
     events: &[DefinitionEvent],
 ) -> String {
     let driver = (interface, DriverBranch::R580);
@@ -46,7 +46,7 @@ fn a_gpu_that_backs_off_after_a_failure_stays_failed_though_run_is_full() {
         DefinitionEvent::Reboot(Some(BootFault::NoIommu)),
         DefinitionEvent::NotifyDaemon,
     ];
-    let log = run_without_violation("l40s", DriverInterface::Mdev, &events);
+    let log = run_without_violation("l40s", SimDriverInterface::Mdev, &events);
     assert!(
         log.lines().last().unwrap().contains("said vfs-not-ready"),
         "{log}"
@@ -58,7 +58,7 @@ fn run_beside_nova_mdev(then: &[DefinitionEvent]) -> String {
     let nova = DefinitionEvent::External(ExternalAction::NovaCreates { gpu: 0, pick: 0 });
     run_without_violation(
         "t4",
-        DriverInterface::Mdev,
+        SimDriverInterface::Mdev,
         &[&[edit_layout(447), DefinitionEvent::Reload, nova], then].concat(),
     )
 }
@@ -118,7 +118,7 @@ fn under_vendor_vfio_a_rollback_removes_what_was_made_under_configured_uuids() {
         change,
         DefinitionEvent::Reload,
     ];
-    let log = run_without_violation("a40", DriverInterface::Vfio, &events);
+    let log = run_without_violation("a40", SimDriverInterface::Vfio, &events);
     assert!(log.contains("said driver-refused"), "{log}");
 }
 
@@ -144,6 +144,6 @@ fn an_mdev_whose_vf_a_guest_of_nova_s_has_taken_is_no_longer_defined() {
         &[DefinitionEvent::NotifyDaemon],
     ]
     .concat();
-    let log = run_without_violation("l40s", DriverInterface::Mdev, &events);
+    let log = run_without_violation("l40s", SimDriverInterface::Mdev, &events);
     assert!(log.contains("starts on 00000000-"), "{log}");
 }

@@ -1,21 +1,21 @@
 //! The events of a scenario about definitions, and the generator that draws them from a seed.
 
 use fastrand::Rng;
-use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, SimDriverInterface};
 
+use crate::random_layouts::DRIVER_VARIANTS;
 use crate::soak::damage::FileDamage;
 use crate::soak::events::{
     BootFault, Crash, ExternalAction, HostFault, Interruption, InterruptionPoint, MANAGED_GPUS,
     random_boot_fault, random_crash, random_guest_action, random_host_fault, random_interruption,
     random_interruption_point, random_volume, random_xid,
 };
-use crate::random_layouts::DRIVERS;
 
 /// The cards, the driver and the daemon's settings for one scenario about definitions.
 #[derive(Clone, Debug)]
 pub struct DefinitionSetup {
     pub models: [&'static str; MANAGED_GPUS + 1],
-    pub driver: (DriverInterface, DriverBranch),
+    pub driver: (SimDriverInterface, DriverBranch),
     pub nova: bool,
     pub finish_blocked: bool,
     pub disk_ignores_sync: bool,
@@ -85,7 +85,7 @@ pub fn generate(seed: u64, length: usize) -> (DefinitionSetup, Vec<DefinitionEve
     let mut model = || rng.choice(CARD_MODELS).unwrap();
     let setup = DefinitionSetup {
         models: [model(), model(), "t4"],
-        driver: rng.choice(DRIVERS).unwrap(),
+        driver: rng.choice(DRIVER_VARIANTS).unwrap(),
         nova: rng.u32(0..3) == 0,
         finish_blocked: rng.u32(0..3) > 0,
         disk_ignores_sync: false,

@@ -2,23 +2,23 @@
 
 use std::time::Duration;
 
-use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::pool::requests::{self, RequestSpec};
 use vgpuctl_agent::view::request_resource;
 use vgpuctl_core::config::LocalAccount;
 use vgpuctl_core::model::{EndReason, RequestState};
-use vgpuctl_sim::{DriverBranch, DriverInterface};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface};
 
 use super::holds::request_spec;
 use super::{PoolHarness, user};
-use crate::Rig;
+use crate::SimTestRig;
 
 const HOUR: u64 = 3600;
 
 impl PoolHarness {
     fn step_clock(&self, seconds: u64, is_back: bool) {
         self.rig
-            .edit(|state| state.step_clock(Duration::from_secs(seconds), is_back));
+            .edit_sim(|state| state.step_clock(Duration::from_secs(seconds), is_back));
     }
 
     fn request_problem_codes(&self, id: u64) -> Vec<String> {
@@ -41,7 +41,7 @@ impl PoolHarness {
 #[test]
 fn a_hold_lasts_its_time_whichever_way_the_clock_jumps_and_whether_or_not_the_daemon_runs() {
     for (is_back, restarts) in [(false, false), (true, false), (false, true), (true, true)] {
-        let mut harness = PoolHarness::started(Rig::of("t4"), "grace = 30");
+        let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "grace = 30");
         let hold = harness.submit_and_wait(0, request_spec("T4-16Q", 101, 2 * HOUR));
         harness.advance(HOUR);
         harness.step_clock(3 * HOUR, is_back);
@@ -73,7 +73,7 @@ fn a_hold_lasts_its_time_whichever_way_the_clock_jumps_and_whether_or_not_the_da
 
 #[test]
 fn a_jump_makes_no_hold_idle() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "");
     let hold = harness.submit_and_wait(
         0,
         RequestSpec {
@@ -93,7 +93,7 @@ fn a_jump_makes_no_hold_idle() {
 #[test]
 fn a_hardware_clock_that_is_wrong_at_boot_and_then_corrected_ends_no_hold() {
     for is_behind in [false, true] {
-        let mut harness = PoolHarness::started(Rig::of("t4"), "grace = 0");
+        let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "grace = 0");
         let hold = harness.submit_and_wait(0, request_spec("T4-16Q", 101, 2 * HOUR));
         harness.forget_hold_starts();
         harness.step_clock(3 * HOUR, is_behind);
@@ -112,7 +112,7 @@ fn a_hardware_clock_that_is_wrong_at_boot_and_then_corrected_ends_no_hold() {
 
 #[test]
 fn an_overdue_hold_keeps_its_owner_s_requests_from_starting_and_nobody_else_s() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "grace = 0");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "grace = 0");
     harness.stop_deletes_guests = false;
     let overdue = harness.submit_and_wait(0, request_spec("T4-4Q", 101, 60));
     harness.give_to_guest("render", harness.device(overdue));
@@ -148,7 +148,7 @@ fn an_overdue_hold_keeps_its_owner_s_requests_from_starting_and_nobody_else_s() 
 #[test]
 fn a_share_ends_with_the_quota_s_duration_and_a_container_that_stays_bars_its_owner() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["t4"], DriverInterface::Compute, DriverBranch::R580),
+        SimTestRig::new(&["t4"], SimDriverInterface::Compute, DriverBranch::R580),
         "quota.duration = 100",
     );
     for (by, name) in [(0, "kept"), (1, "unused"), (3, "administrator-s")] {
@@ -168,7 +168,7 @@ fn a_share_ends_with_the_quota_s_duration_and_a_container_that_stays_bars_its_ow
     );
     harness
         .rig
-        .edit(|state| state.stop_processes(|process| process.container.is_some()));
+        .edit_sim(|state| state.stop_processes(|process| process.container.is_some()));
     harness.advance(20);
     harness.create_share(0, "more", None).unwrap();
 }
@@ -179,16 +179,16 @@ fn only_administrators_and_the_pool_s_evictors_evict() {
         may_evict: Some(true),
         ..request_spec("T4-16Q", 200, HOUR)
     };
-    let ordinary = User {
+    let ordinary = AuthenticatedUser {
         accounts: vec![LocalAccount::User("bob".into())],
         ..user(1)
     };
-    let administrator = User {
+    let administrator = AuthenticatedUser {
         accounts: Vec::new(),
         ..user(3)
     };
     for (submitter, evicts) in [(ordinary, false), (administrator, true), (user(2), true)] {
-        let mut harness = PoolHarness::started(Rig::of("t4"), "users = ['bob']");
+        let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "users = ['bob']");
         let hold = harness.submit_and_wait(0, request_spec("T4-16Q", 101, HOUR));
         let id = harness
             .edit_state(|state, context, now, _| {
@@ -212,7 +212,7 @@ fn only_administrators_and_the_pool_s_evictors_evict() {
 #[test]
 fn no_hold_is_evicted_that_ends_within_its_grace() {
     for (seconds, reason) in [(290, None), (310, Some(EndReason::Evicted))] {
-        let mut harness = PoolHarness::started(Rig::of("t4"), "grace = 300");
+        let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "grace = 300");
         let hold = harness.submit_and_wait(0, request_spec("T4-16Q", 101, seconds));
         harness.submit_and_wait(
             1,
@@ -227,7 +227,7 @@ fn no_hold_is_evicted_that_ends_within_its_grace() {
 
 #[test]
 fn a_hold_is_spared_if_its_evictor_s_owner_becomes_overdue() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "grace = 300");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "grace = 300");
     harness.stop_deletes_guests = false;
     let overdue = harness.submit_and_wait(1, request_spec("T4-8Q", 101, 10));
     harness.give_to_guest("render", harness.device(overdue));

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use vgpuctl_agent::pool::requests::{self, RequestSpec};
 use vgpuctl_core::model::{DeviceRef, EndReason, ObjectName, RequestState};
-use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimWorkload};
+use vgpuctl_sim::{DriverBranch, FaultEffect, SimDriverInterface, SimDriverOperation, SimWorkload};
 
 use super::{PoolHarness, user};
 use crate::soak::events::Crash;
-use crate::{Rig, first};
+use crate::{SimTestRig, first_gpu};
 
 pub fn request_spec(type_name: &str, priority: u32, seconds: u64) -> RequestSpec {
     let type_name = Some(type_name.into());
@@ -22,7 +22,10 @@ pub fn request_spec(type_name: &str, priority: u32, seconds: u64) -> RequestSpec
 }
 
 fn t4_pool(pool_keys: &str) -> PoolHarness {
-    PoolHarness::started(Rig::of("t4"), &format!("grace = 30\n{pool_keys}"))
+    PoolHarness::started(
+        SimTestRig::with_gpu("t4"),
+        &format!("grace = 30\n{pool_keys}"),
+    )
 }
 
 impl PoolHarness {
@@ -116,7 +119,7 @@ fn a_hold_whose_guest_only_shuts_off_is_overdue_and_keeps_its_device() {
     );
     assert_eq!(
         (
-            harness.rig.devices(first()),
+            harness.rig.devices(first_gpu()),
             harness.snapshot().estimates.get(next).unwrap().start
         ),
         (vec![harness.device(holder)], None)
@@ -199,7 +202,7 @@ fn only_a_reading_makes_a_running_guest_idle() {
         ("t4", "T4-4Q", work(0), false, false),
         ("a30", "A30-1-6C", work(0), true, false),
     ] {
-        let mut harness = PoolHarness::started(Rig::of(model), "");
+        let mut harness = PoolHarness::started(SimTestRig::with_gpu(model), "");
         let id = harness.submit_and_wait(
             0,
             RequestSpec {
@@ -211,10 +214,10 @@ fn only_a_reading_makes_a_running_guest_idle() {
         if let Some(work) = work {
             harness
                 .rig
-                .edit(|state| state.set_guest_workload("render", work))
+                .edit_sim(|state| state.set_guest_workload("render", work))
                 .unwrap();
         }
-        harness.rig.edit(|state| state.nvml_broken = !has_nvml);
+        harness.rig.edit_sim(|state| state.nvml_broken = !has_nvml);
         harness.advance(120);
         assert_eq!(
             harness.request_state(id).1 == Some(EndReason::Idle),
@@ -253,10 +256,10 @@ fn the_idle_time_begins_again_with_the_daemon_and_the_hold_s_own_time_does_not()
 #[test]
 fn a_request_whose_device_cannot_be_made_fails_or_is_tried_again() {
     let mut harness = t4_pool("max_requeues = 2");
-    harness.rig.fault(
+    harness.rig.inject_fault(
         FaultEffect::Fail,
-        DriverOperation::CreateVgpu,
-        first(),
+        SimDriverOperation::CreateVgpu,
+        first_gpu(),
         None,
     );
     let again = || RequestSpec {
@@ -274,7 +277,7 @@ fn a_request_whose_device_cannot_be_made_fails_or_is_tried_again() {
         assert!(!harness.request(id).errors.is_empty());
     }
     let lucky = harness.submit_and_wait(0, again());
-    harness.rig.edit(|state| state.faults.clear());
+    harness.rig.edit_sim(|state| state.faults.clear());
     harness.advance(10);
     assert_eq!(
         (
@@ -323,13 +326,16 @@ fn a_user_at_the_quota_waits_and_holds_up_nobody() {
 fn a_holder_that_no_observation_finds_makes_a_hold_overdue_too() {
     let mut harness = t4_pool("");
     let id = harness.submit_and_wait(0, request_spec("T4-16Q", 101, 60));
-    harness.rig.hold_unseen(harness.device(id));
+    harness.rig.start_hidden_holder(harness.device(id));
     harness.advance(1000);
     assert_eq!(
-        (harness.request_state(id).0, harness.rig.devices(first())),
+        (
+            harness.request_state(id).0,
+            harness.rig.devices(first_gpu())
+        ),
         (RequestState::Overdue, vec![harness.device(id)])
     );
-    harness.rig.edit(|state| state.stop_processes(|_| true));
+    harness.rig.edit_sim(|state| state.stop_processes(|_| true));
     harness.advance(310);
     assert_eq!(harness.request_state(id).0, RequestState::Ended);
 }
@@ -392,7 +398,7 @@ fn a_request_whose_victim_is_overdue_evicts_no_other() {
 #[test]
 fn the_head_s_own_backfill_leaves_it_its_quota_and_an_estimate_waits_for_room_too() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["t4", "t4"], DriverInterface::Mdev, DriverBranch::R580),
+        SimTestRig::new(&["t4", "t4"], SimDriverInterface::Mdev, DriverBranch::R580),
         "grace = 0\nquota.memory_gb = 16",
     );
     let short = harness.submit_and_wait(1, request_spec("T4-16Q", 1, 100));
@@ -421,7 +427,11 @@ fn the_head_s_own_backfill_leaves_it_its_quota_and_an_estimate_waits_for_room_to
 #[test]
 fn an_empty_gpu_that_is_in_the_right_mode_is_taken_and_one_with_a_fatal_xid_is_not() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["a100-80gb"; 2], DriverInterface::Mdev, DriverBranch::R580),
+        SimTestRig::new(
+            &["a100-80gb"; 2],
+            SimDriverInterface::Mdev,
+            DriverBranch::R580,
+        ),
         "grace = 0",
     );
     let gpu_of =
@@ -439,7 +449,7 @@ fn an_empty_gpu_that_is_in_the_right_mode_is_taken_and_one_with_a_fatal_xid_is_n
     harness.give_to_guest("render", harness.device(again));
     harness
         .rig
-        .edit(|state| state.report_xid(in_mig_mode, None, 79));
+        .edit_sim(|state| state.report_xid(in_mig_mode, None, 79));
     harness.advance(0);
     let next = harness.submit_and_wait(1, request_spec("A100D-2-20C", 1, 9000));
     assert_eq!(gpu_of(&harness, next), harness.gpus[0]);
@@ -450,10 +460,10 @@ fn a_reset_that_an_unseen_holder_refuses_in_the_grace_period_is_not_tried_over_a
     let mut harness = t4_pool("");
     let id = harness.submit_and_wait(0, request_spec("T4-16Q", 101, 60));
     harness.advance(70);
-    harness.rig.hold_unseen(harness.device(id));
+    harness.rig.start_hidden_holder(harness.device(id));
     harness
         .rig
-        .edit(|state| state.report_xid(first(), None, 94));
+        .edit_sim(|state| state.report_xid(first_gpu(), None, 94));
     harness.advance(100);
     assert_eq!(harness.request_state(id).0, RequestState::Overdue);
 }

@@ -9,7 +9,7 @@ use vgpuctl_agent::pool::{
     self, DeviceLifecycleStage, Partition, PartitionOperation, PoolDevice, PoolRequest, PoolState,
 };
 use vgpuctl_core::model::{EndReason, ObjectName, RequestState, WallTime};
-use vgpuctl_host::{Kernel, stored_file};
+use vgpuctl_host::{KernelAccess, stored_file};
 use vgpuctl_sim::SimState;
 
 use super::{IDLE_PERCENT, PoolHarness, hook_variable};

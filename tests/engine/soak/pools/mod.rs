@@ -13,30 +13,30 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use invariants::RequestExpectations;
-use vgpuctl::daemon::engine::{DaemonEngine, PoolEngine};
+use vgpuctl::daemon::engine::{DaemonEngine, ScheduledPoolController};
 use vgpuctl_agent::pool::{
-    Owner, Partition, PoolContext, PoolRequest, PoolSnapshot, PoolState, SharedPoolState, User,
-    partitions, requests,
+    AuthenticatedUser, Partition, PoolHostContext, PoolRequest, PoolSnapshot, PoolState,
+    ResourceOwner, SharedPoolState, partitions, requests,
 };
 use vgpuctl_agent::service::EngineAction;
 use vgpuctl_core::config::{Config, LocalAccount};
-use vgpuctl_core::model::{HostUsers, ObjectName, PciAddress, Problem, WallTime};
-use vgpuctl_host::{ConfigSource, Kernel};
+use vgpuctl_core::model::{HostDeviceUsers, ObjectName, PciAddress, Problem, WallTime};
+use vgpuctl_host::{ConfigSource, KernelAccess};
 
 use super::damage::StoredFileContents;
 use super::environment::SharedHostEnvironment;
 use super::events::{BootFault, Crash};
 use super::runner::ScenarioTrace;
 use super::violation::{CheckResult, violated};
-use crate::Rig;
+use crate::SimTestRig;
 
 const IDLE_PERCENT: u8 = 5;
 
 /// Returns one of four users. The first three may use the pool, and the last is an administrator.
-pub fn user(number: u32) -> User {
+pub fn user(number: u32) -> AuthenticatedUser {
     let accounts = vec![LocalAccount::Group("lab".into())];
-    User {
-        owner: Owner::local(number, &format!("user-{number}")),
+    AuthenticatedUser {
+        owner: ResourceOwner::local(number, &format!("user-{number}")),
         is_administrator: number == 3,
         accounts,
     }
@@ -50,7 +50,7 @@ fn hook_variable<'a>(line: &'a str, name: &str) -> &'a str {
 
 /// A simulated host with one pool and the daemon's engine, which checks the invariants after every run.
 pub struct PoolHarness {
-    rig: Rig,
+    rig: SimTestRig,
     gpus: Vec<PciAddress>,
     environment: SharedHostEnvironment,
     shared_state: Arc<SharedPoolState>,
@@ -65,12 +65,12 @@ pub struct PoolHarness {
 
 impl PoolHarness {
     /// Builds the harness without starting the daemon. `pool_keys` are further keys of the pool, which has every GPU.
-    fn with_pool(rig: Rig, pool_keys: &str) -> Self {
+    fn with_pool(rig: SimTestRig, pool_keys: &str) -> Self {
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         let pool = "name = 'lab'\nevictors = ['@lab']\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']\nfatal_xids = [94]";
-        rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{pool_keys}"));
+        rig.write_file("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{pool_keys}"));
         // The clock starts late, so that the time of day can be set back too.
-        rig.edit(|state| state.step_clock(Duration::from_secs(1_000_000_000), false));
+        rig.edit_sim(|state| state.step_clock(Duration::from_secs(1_000_000_000), false));
         let environment = SharedHostEnvironment::new(&rig.host.root, gpus.clone());
         let shared_state = Arc::new(SharedPoolState::new(rig.host.clone()));
 
@@ -125,13 +125,13 @@ impl PoolHarness {
             let exists = self.environment.lock().guests.contains_key(guest);
             if exists {
                 self.rig
-                    .edit(|state| self.environment.lock().delete_guest(state, guest));
+                    .edit_sim(|state| self.environment.lock().delete_guest(state, guest));
             }
         }
     }
 
     fn drain_log(&mut self) -> Vec<String> {
-        let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
+        let lines = self.rig.edit_sim(|state| std::mem::take(&mut state.log));
         self.trace
             .log
             .extend(lines.iter().map(|line| format!("    {line}")));
@@ -145,7 +145,7 @@ impl PoolHarness {
         let known = self.shared_state.snapshot().map(|snapshot| snapshot.state);
         assert_eq!(config.problems, []);
         self.shared_state = Arc::new(SharedPoolState::new(host.clone()));
-        let pools = PoolEngine::new(self.shared_state.clone(), Arc::new(|| {}));
+        let pools = ScheduledPoolController::new(self.shared_state.clone(), Arc::new(|| {}));
         self.engine = Some(
             DaemonEngine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap(),
         );
@@ -171,7 +171,7 @@ impl PoolHarness {
 
     fn boot(&mut self, fault: Option<BootFault>) -> CheckResult {
         self.rig.sim.reboot().unwrap();
-        self.rig.edit(|state| {
+        self.rig.edit_sim(|state| {
             if let Some(fault) = fault {
                 fault.inject(state, &self.rig.host.root);
             }
@@ -219,7 +219,12 @@ impl PoolHarness {
     /// Edits the pools' state as the API does. The controller acts on the edit at the next `wait`.
     fn edit_state<T>(
         &mut self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime, &HostUsers) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(
+            &mut PoolState,
+            &PoolHostContext,
+            WallTime,
+            &HostDeviceUsers,
+        ) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
         let mut users = vgpuctl_agent::reconcile::claims(&self.rig.host, &Config::default());
         vgpuctl_host::scan_holders(&self.rig.host, &mut users);
@@ -260,7 +265,7 @@ impl PoolHarness {
     }
 
     /// Builds the harness and starts the daemon, for a test with fixed steps. The invariants are checked there too.
-    fn started(rig: Rig, pool_keys: &str) -> Self {
+    fn started(rig: SimTestRig, pool_keys: &str) -> Self {
         let mut harness = Self::with_pool(rig, pool_keys);
         let started = harness.start();
         harness.assert_no_violation(started);

@@ -1,25 +1,25 @@
 //! Tests of partitions that fail and are reset, each with fixed steps.
 
 use vgpuctl_agent::pool::partitions::{self, PartitionSpec, RequestedDevices};
-use vgpuctl_agent::pool::{DeviceSpec, PartitionOperation};
+use vgpuctl_agent::pool::{DeviceRequirements, PartitionOperation};
 use vgpuctl_core::model::{
     DeviceRef, EndReason, ObjectName, PciAddress, ProblemCode, RequestState,
 };
-use vgpuctl_sim::{DriverBranch, DriverInterface, FaultEffect, InjectedFault};
+use vgpuctl_sim::{DriverBranch, FaultEffect, InjectedFault, SimDriverInterface};
 
 use super::holds::request_spec;
 use super::{PoolHarness, user};
-use crate::{Rig, first, second};
+use crate::{SimTestRig, first_gpu, second_gpu};
 
 fn name(text: &str) -> ObjectName {
     text.parse().unwrap()
 }
 
 fn partition_spec(id: &str, size: u32, type_name: &str) -> PartitionSpec {
-    let devices = RequestedDevices::Matching(DeviceSpec {
+    let devices = RequestedDevices::Matching(DeviceRequirements {
         size,
         type_name: Some(type_name.into()),
-        ..DeviceSpec::default()
+        ..DeviceRequirements::default()
     });
     PartitionSpec {
         name: name(id),
@@ -60,14 +60,14 @@ impl PoolHarness {
 
 #[test]
 fn a_partition_is_made_whole_or_not_at_all_and_its_neighbour_stays() {
-    let mut harness = PoolHarness::started(Rig::reference_host(), "");
+    let mut harness = PoolHarness::started(SimTestRig::reference_host(), "");
     let neighbour = harness.create_and_wait(partition_spec("neighbour", 1, "A100D-2-20C"));
-    let operation = Some(vgpuctl_sim::DriverOperation::CreateVgpu);
-    harness.rig.edit(|state| {
+    let operation = Some(vgpuctl_sim::SimDriverOperation::CreateVgpu);
+    harness.rig.edit_sim(|state| {
         state.faults.push(InjectedFault {
             effect: FaultEffect::Fail,
             operation,
-            gpu: Some(second()),
+            gpu: Some(second_gpu()),
             after: 1,
             times: Some(1),
         })
@@ -79,8 +79,8 @@ fn a_partition_is_made_whole_or_not_at_all_and_its_neighbour_stays() {
     assert_eq!(
         (
             harness.operation_and_resets("wide").0,
-            harness.rig.devices(first()),
-            harness.rig.devices(second())
+            harness.rig.devices(first_gpu()),
+            harness.rig.devices(second_gpu())
         ),
         (PartitionOperation::Failed, neighbour, vec![])
     );
@@ -95,20 +95,20 @@ fn a_partition_is_made_whole_or_not_at_all_and_its_neighbour_stays() {
 #[test]
 fn devices_stay_on_one_numa_node_if_one_has_room() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["t4"; 4], DriverInterface::Mdev, DriverBranch::R580),
+        SimTestRig::new(&["t4"; 4], SimDriverInterface::Mdev, DriverBranch::R580),
         "",
     );
     harness.create_and_wait(partition_spec("one", 1, "T4-16Q"));
     harness.create_and_wait(partition_spec("pair", 2, "T4-16Q"));
     assert_eq!(
         (harness.gpus_of("one"), harness.gpus_of("pair")),
-        (vec![first()], harness.gpus[2..].to_vec())
+        (vec![first_gpu()], harness.gpus[2..].to_vec())
     );
 }
 
 #[test]
 fn a_vanished_device_returns_under_its_uuid_unless_that_is_disabled() {
-    let mut harness = PoolHarness::started(Rig::of("a30"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("a30"), "");
     let healed = harness.create_and_wait(partition_spec("healed", 1, "A30-1-6C"));
     let left = harness.create_and_wait(PartitionSpec {
         auto_reset: false,
@@ -120,7 +120,7 @@ fn a_vanished_device_returns_under_its_uuid_unless_that_is_disabled() {
     harness.advance(3000);
     assert_eq!(
         (
-            harness.rig.devices(first()),
+            harness.rig.devices(first_gpu()),
             harness.operation_and_resets("healed")
         ),
         (healed, (PartitionOperation::Idle, 1))
@@ -140,7 +140,7 @@ fn a_vanished_device_returns_under_its_uuid_unless_that_is_disabled() {
         })
         .unwrap();
     harness.advance(1300);
-    assert!(harness.rig.devices(first()).contains(&left[0]));
+    assert!(harness.rig.devices(first_gpu()).contains(&left[0]));
     assert_eq!(
         harness.operation_and_resets("healed"),
         (PartitionOperation::Idle, 0),
@@ -151,19 +151,20 @@ fn a_vanished_device_returns_under_its_uuid_unless_that_is_disabled() {
 #[test]
 fn a_reboot_brings_the_same_devices_back_and_counts_as_no_fault() {
     for (interface, branch) in [
-        (DriverInterface::Mdev, DriverBranch::R535),
-        (DriverInterface::Vfio, DriverBranch::R580),
+        (SimDriverInterface::Mdev, DriverBranch::R535),
+        (SimDriverInterface::Vfio, DriverBranch::R580),
     ] {
-        let mut harness = PoolHarness::started(Rig::new(&["a100-80gb"], interface, branch), "");
+        let mut harness =
+            PoolHarness::started(SimTestRig::new(&["a100-80gb"], interface, branch), "");
         harness.create_and_wait(partition_spec("small", 2, "A100D-1-10C"));
         harness.create_and_wait(partition_spec("large", 1, "A100D-3-40C"));
-        let before = harness.rig.identities();
+        let before = harness.rig.vgpu_identities();
         let booted = harness.boot(Some(crate::soak::events::BootFault::LateDriver {
             seconds: 400,
         }));
         harness.assert_no_violation(booted);
         harness.advance(1200);
-        assert_eq!((harness.rig.identities(), before.len()), (before, 3));
+        assert_eq!((harness.rig.vgpu_identities(), before.len()), (before, 3));
         assert_eq!(
             [
                 harness.operation_and_resets("small"),
@@ -176,13 +177,17 @@ fn a_reboot_brings_the_same_devices_back_and_counts_as_no_fault() {
 
 #[test]
 fn one_of_the_pool_s_fatal_xids_resets_its_own_instance_alone_and_waits_for_the_guest() {
-    let mut harness = PoolHarness::started(Rig::of("a30"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("a30"), "");
     let faulted = harness.create_and_wait(partition_spec("struck", 1, "A30-1-6C"))[0];
     harness.create_and_wait(partition_spec("spared", 1, "A30-1-6C"));
     harness.give_to_guest("render", faulted);
     let report = |harness: &PoolHarness, code| {
-        harness.rig.edit(|state| {
-            state.report_xid(first(), state.find_vgpu(faulted).unwrap().1.instance, code)
+        harness.rig.edit_sim(|state| {
+            state.report_xid(
+                first_gpu(),
+                state.find_vgpu(faulted).unwrap().1.instance,
+                code,
+            )
         })
     };
     report(&harness, 31);
@@ -213,13 +218,13 @@ fn one_of_the_pool_s_fatal_xids_resets_its_own_instance_alone_and_waits_for_the_
         .iter()
         .filter(|line| line.contains("nvmlGpuInstanceDestroy"));
     assert_eq!(destroyed.count(), 1, "{:#?}", harness.trace.log);
-    assert!(harness.rig.devices(first()).contains(&faulted));
+    assert!(harness.rig.devices(first_gpu()).contains(&faulted));
 }
 
 #[test]
 fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_moves() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["t4"; 2], DriverInterface::Mdev, DriverBranch::R580),
+        SimTestRig::new(&["t4"; 2], SimDriverInterface::Mdev, DriverBranch::R580),
         "auto_reset_backoff = 100",
     );
     let fixed = harness.create_and_wait(partition_spec("fixed", 1, "T4-8Q"));
@@ -227,10 +232,10 @@ fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_m
         relocatable: true,
         ..partition_spec("mobile", 1, "T4-8Q")
     });
-    harness.rig.fault(
+    harness.rig.inject_fault(
         FaultEffect::Fail,
-        vgpuctl_sim::DriverOperation::CreateVgpu,
-        first(),
+        vgpuctl_sim::SimDriverOperation::CreateVgpu,
+        first_gpu(),
         None,
     );
     for device in [fixed[0], mobile[0]] {
@@ -256,10 +261,10 @@ fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_m
     );
     assert_eq!(
         (harness.gpus_of("fixed"), harness.gpus_of("mobile")),
-        (vec![first()], vec![second()])
+        (vec![first_gpu()], vec![second_gpu()])
     );
 
-    harness.rig.edit(|state| state.faults.clear());
+    harness.rig.edit_sim(|state| state.faults.clear());
     harness
         .edit_state(|state, context, _, users| {
             partitions::remove(state, context, users, &user(0), &name("fixed"), false)
@@ -275,7 +280,7 @@ fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_m
     );
     let unquarantine = |harness: &mut PoolHarness, by| {
         harness.edit_state(|state, _, _, _| {
-            partitions::unquarantine(state, &user(by), DeviceRef::Pci(first()))
+            partitions::unquarantine(state, &user(by), DeviceRef::Pci(first_gpu()))
                 .map_err(|problem| vec![problem])
         })
     };
@@ -293,7 +298,7 @@ fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_m
 #[test]
 fn a_hold_on_a_gpu_that_keeps_failing_ends_and_its_request_starts_elsewhere() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["t4"; 2], DriverInterface::Mdev, DriverBranch::R580),
+        SimTestRig::new(&["t4"; 2], SimDriverInterface::Mdev, DriverBranch::R580),
         "max_auto_resets = 0\ngrace = 10",
     );
     let id = harness.submit_and_wait(
@@ -305,7 +310,7 @@ fn a_hold_on_a_gpu_that_keeps_failing_ends_and_its_request_starts_elsewhere() {
     );
     harness
         .rig
-        .edit(|state| state.report_xid(first(), None, 79));
+        .edit_sim(|state| state.report_xid(first_gpu(), None, 79));
     harness.advance(0);
     assert_eq!(
         harness.request_state(id),
@@ -317,13 +322,13 @@ fn a_hold_on_a_gpu_that_keeps_failing_ends_and_its_request_starts_elsewhere() {
             harness.request_state(id).0,
             harness.gpus_of(&format!("request-{id}"))
         ),
-        (RequestState::Holding, vec![second()])
+        (RequestState::Holding, vec![second_gpu()])
     );
 }
 
 #[test]
 fn force_gets_past_the_driver_and_not_past_a_guest() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "");
     let device = harness.create_and_wait(partition_spec("stuck", 1, "T4-16Q"))[0];
     let remove = |harness: &mut PoolHarness, force| {
         let asked = harness.edit_state(|state, context, _, users| {
@@ -338,10 +343,10 @@ fn force_gets_past_the_driver_and_not_past_a_guest() {
     assert_eq!(remove(&mut harness, true), Err("device-claimed".into()));
     harness.rig.delete_guest("render");
 
-    harness.rig.fault(
+    harness.rig.inject_fault(
         FaultEffect::Fail,
-        vgpuctl_sim::DriverOperation::RemoveVgpu,
-        first(),
+        vgpuctl_sim::SimDriverOperation::RemoveVgpu,
+        first_gpu(),
         None,
     );
     assert_eq!(
@@ -370,18 +375,18 @@ fn force_gets_past_the_driver_and_not_past_a_guest() {
 
 #[test]
 fn a_holder_that_no_observation_finds_costs_no_reset_either() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "max_auto_resets = 1");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "max_auto_resets = 1");
     let device = harness.create_and_wait(partition_spec("held", 1, "T4-16Q"))[0];
-    harness.rig.hold_unseen(device);
+    harness.rig.start_hidden_holder(device);
     harness
         .rig
-        .edit(|state| state.report_xid(first(), None, 94));
+        .edit_sim(|state| state.report_xid(first_gpu(), None, 94));
     harness.advance(1000);
     assert_eq!(
         harness.operation_and_resets("held"),
         (PartitionOperation::Idle, 0)
     );
-    harness.rig.edit(|state| state.stop_processes(|_| true));
+    harness.rig.edit_sim(|state| state.stop_processes(|_| true));
     harness.advance(300);
     let healed = harness.partition(&name("held"));
     assert_eq!(
@@ -396,14 +401,14 @@ fn a_holder_that_no_observation_finds_costs_no_reset_either() {
 
 #[test]
 fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
-    let mut harness = PoolHarness::started(Rig::of("a30"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("a30"), "");
     let busy = harness.create_and_wait(partition_spec("busy", 1, "A30-1-6C"))[0];
     harness.create_and_wait(partition_spec("idle", 1, "A30-1-6C"));
     harness.give_to_guest("render", busy);
-    let before = harness.rig.identities();
-    harness
-        .rig
-        .edit(|state| state.report_xid(first(), state.find_vgpu(busy).unwrap().1.instance, 95));
+    let before = harness.rig.vgpu_identities();
+    harness.rig.edit_sim(|state| {
+        state.report_xid(first_gpu(), state.find_vgpu(busy).unwrap().1.instance, 95)
+    });
     harness.advance(3000);
     assert_eq!(
         harness
@@ -450,7 +455,7 @@ fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
     );
     assert_eq!(
         (
-            harness.rig.identities(),
+            harness.rig.vgpu_identities(),
             harness.snapshot().state.quarantine.len()
         ),
         (before, 0)
@@ -465,10 +470,10 @@ fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
 
 #[test]
 fn an_empty_gpu_that_is_off_the_bus_is_handed_out_only_after_a_reboot() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "");
     harness
         .rig
-        .edit(|state| state.report_xid(first(), None, 79));
+        .edit_sim(|state| state.report_xid(first_gpu(), None, 79));
     harness.advance(3000);
     assert_eq!(
         harness
@@ -489,12 +494,12 @@ fn an_empty_gpu_that_is_off_the_bus_is_handed_out_only_after_a_reboot() {
 
 #[test]
 fn a_partition_that_was_placed_just_before_its_gpu_failed_is_not_handed_out() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "");
     let neighbour = harness.create_and_wait(partition_spec("neighbour", 1, "T4-4Q"))[0];
     harness.give_to_guest("render", neighbour);
     harness
         .rig
-        .edit(|state| state.report_xid(first(), None, 119));
+        .edit_sim(|state| state.report_xid(first_gpu(), None, 119));
     assert_eq!(
         harness.create_and_wait(partition_spec("late", 1, "T4-4Q")),
         []
@@ -508,7 +513,7 @@ fn a_partition_that_was_placed_just_before_its_gpu_failed_is_not_handed_out() {
 #[test]
 fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580),
+        SimTestRig::new(&["l40s"], SimDriverInterface::Vfio, DriverBranch::R580),
         "mixed_sizes = false",
     );
     let root = harness.rig.host.root.clone();
@@ -520,7 +525,7 @@ fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
         asked
     };
     let vf = harness.create_and_wait(partition_spec("first", 1, "L40S-1Q"))[0];
-    harness.rig.edit(|state| {
+    harness.rig.edit_sim(|state| {
         state
             .start_guest_named_in(
                 &root,
@@ -552,8 +557,8 @@ fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
 
 #[test]
 fn a_pool_offers_no_room_on_a_gpu_on_which_proxmox_makes_a_vgpu() {
-    let mut harness = PoolHarness::started(Rig::of("l40s"), "");
-    let config = harness.rig.put(
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("l40s"), "");
+    let config = harness.rig.write_file(
         "/etc/pve/qemu-server/100.conf",
         "hostpci0: 0000:17:00.4,mdev=nvidia-1155\n",
     );
@@ -572,7 +577,7 @@ fn a_pool_offers_no_room_on_a_gpu_on_which_proxmox_makes_a_vgpu() {
 
 #[test]
 fn a_pass_that_cannot_take_the_lock_takes_no_device_for_vanished() {
-    let mut harness = PoolHarness::started(Rig::of("t4"), "");
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("t4"), "");
     let device = harness.create_and_wait(partition_spec("kept", 1, "T4-4Q"))[0];
     let lock = harness.rig.host.root.run_path("writer.lock");
     std::fs::remove_file(&lock).unwrap();

@@ -10,12 +10,12 @@ use vgpuctl_core::model::{
     EndReason, ObjectName, Problem, ProblemCode, RequestState, ShareIsolation, SharePriority,
 };
 use vgpuctl_host::files;
-use vgpuctl_sim::{DriverBranch, DriverInterface};
+use vgpuctl_sim::{DriverBranch, SimDriverInterface};
 
 use super::holds::request_spec;
 use super::{PoolHarness, user};
 use crate::soak::damage::{FileDamage, StoredFileContents, stored_files};
-use crate::{Rig, first};
+use crate::{SimTestRig, first_gpu};
 
 /// The way in which the daemon comes upon a damaged file.
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +53,9 @@ impl PoolHarness {
     pub(super) fn start_container(&self, share: &str) -> Result<(), Problem> {
         let device = format!("vgpuctl.io/share={share}");
         let name = format!("{share}.{}", self.trace.log.len());
-        self.rig
-            .edit(|state| state.start_container(&self.rig.host.root, &name, &device, None, false))
+        self.rig.edit_sim(|state| {
+            state.start_container(&self.rig.host.root, &name, &device, None, false)
+        })
     }
 
     fn release(&mut self, by: u32, id: u64) {
@@ -98,7 +99,7 @@ impl PoolHarness {
         let root = self.rig.host.root.clone();
         let expected = (
             self.holdings(),
-            self.rig.identities(),
+            self.rig.vgpu_identities(),
             self.hook_commands().len(),
         );
         let stored = stored_files(&root);
@@ -135,7 +136,7 @@ impl PoolHarness {
                     assert_eq!(
                         (
                             self.holdings(),
-                            self.rig.identities(),
+                            self.rig.vgpu_identities(),
                             self.hook_commands().len()
                         ),
                         expected,
@@ -147,14 +148,14 @@ impl PoolHarness {
     }
 }
 
-fn l40s_pool(interface: DriverInterface) -> PoolHarness {
+fn l40s_pool(interface: SimDriverInterface) -> PoolHarness {
     PoolHarness::started(
-        Rig::new(&["l40s"], interface, DriverBranch::R580),
+        SimTestRig::new(&["l40s"], interface, DriverBranch::R580),
         "grace = 0",
     )
 }
 
-fn no_file_costs_a_hold(interface: DriverInterface) {
+fn no_file_costs_a_hold(interface: SimDriverInterface) {
     let mut harness = l40s_pool(interface);
     let earlier = harness.submit_and_wait(0, request_spec("L40S-24Q", 101, 60));
     harness.give_to_guest("earlier", harness.device(earlier));
@@ -198,18 +199,22 @@ fn no_file_costs_a_hold(interface: DriverInterface) {
 
 #[test]
 fn no_stored_file_costs_a_hold_on_mdevs() {
-    no_file_costs_a_hold(DriverInterface::Mdev);
+    no_file_costs_a_hold(SimDriverInterface::Mdev);
 }
 
 #[test]
 fn no_stored_file_costs_a_hold_under_vendor_vfio() {
-    no_file_costs_a_hold(DriverInterface::Vfio);
+    no_file_costs_a_hold(SimDriverInterface::Vfio);
 }
 
 #[test]
 fn no_stored_file_costs_a_share() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["a30", "t4"], DriverInterface::Compute, DriverBranch::R580),
+        SimTestRig::new(
+            &["a30", "t4"],
+            SimDriverInterface::Compute,
+            DriverBranch::R580,
+        ),
         "max_inst = 1",
     );
     harness.create_share(0, "gone", None).unwrap();
@@ -234,7 +239,7 @@ fn no_stored_file_costs_a_share() {
 
 #[test]
 fn a_whole_older_state_stops_no_other_tenant_s_guest() {
-    let mut harness = l40s_pool(DriverInterface::Vfio);
+    let mut harness = l40s_pool(SimDriverInterface::Vfio);
     let earlier = harness.submit_and_wait(0, request_spec("L40S-24Q", 101, 600));
     let vf = harness.device(earlier);
     harness.give_to_guest("earlier", vf);
@@ -278,21 +283,21 @@ fn a_whole_older_state_stops_no_other_tenant_s_guest() {
 
 #[test]
 fn a_hold_s_own_guest_is_still_stopped_after_a_reboot() {
-    let mut harness = l40s_pool(DriverInterface::Vfio);
+    let mut harness = l40s_pool(SimDriverInterface::Vfio);
     let hold = harness.submit_and_wait(0, request_spec("L40S-24Q", 101, 600));
     harness.give_to_guest("tenant", harness.device(hold));
     harness.advance(0);
     harness.boot_without_known_state();
     harness.advance(1000);
     assert_eq!(
-        (harness.hook_commands(), harness.rig.devices(first())),
+        (harness.hook_commands(), harness.rig.devices(first_gpu())),
         (vec!["/notify", "/stop"], vec![])
     );
 }
 
 #[test]
 fn files_that_have_been_copied_into_place_give_no_id_twice() {
-    let mut harness = l40s_pool(DriverInterface::Mdev);
+    let mut harness = l40s_pool(SimDriverInterface::Mdev);
     let hold = harness.submit_and_wait(0, request_spec("L40S-24Q", 101, 100_000));
     // The copies then look as they do after `cp` from a backup of some age.
     for name in ["pools.db", "vgpuctl.db"] {
@@ -310,15 +315,15 @@ fn files_that_have_been_copied_into_place_give_no_id_twice() {
 #[test]
 fn a_pooled_gpu_whose_record_and_layout_have_no_whole_copy_keeps_its_share() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580),
+        SimTestRig::new(&["a30"], SimDriverInterface::Compute, DriverBranch::R580),
         "",
     );
     harness.create_share(0, "train", None).unwrap();
-    harness.rig.lose_copies();
+    harness.rig.delete_stored_copies();
     for dir in ["gpus", "pools"] {
         harness
             .rig
-            .put(&format!("/var/lib/vgpuctl/{dir}/{}.json", first()), "");
+            .write_file(&format!("/var/lib/vgpuctl/{dir}/{}.json", first_gpu()), "");
     }
     let started = harness.start();
     harness.assert_no_violation(started);
@@ -329,21 +334,21 @@ fn a_pooled_gpu_whose_record_and_layout_have_no_whole_copy_keeps_its_share() {
 #[test]
 fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
     let mut harness = PoolHarness::started(
-        Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580),
+        SimTestRig::new(&["a30"], SimDriverInterface::Compute, DriverBranch::R580),
         "",
     );
     harness.create_share(0, "train", None).unwrap();
     harness.create_share(0, "brief", Some(3)).unwrap();
     harness.rig.sim.reboot().unwrap();
-    vgpuctl_host::Kernel::pause(&harness.rig.sim, Duration::from_secs(1000));
+    vgpuctl_host::KernelAccess::pause(&harness.rig.sim, Duration::from_secs(1000));
     // SQLite can read a database whose journal it cannot create.
     let state_dir = harness.rig.host.root.path("/var/lib/vgpuctl");
     let journals = ["pools.db-journal", "vgpuctl.db-journal"].map(|name| state_dir.join(name));
     for path in &journals {
         std::os::unix::fs::symlink("/nowhere/a", path).unwrap();
     }
-    let layout_in_the_way = harness.rig.put(
-        &format!("/var/lib/vgpuctl/pools/.{}.json.new/a", first()),
+    let layout_in_the_way = harness.rig.write_file(
+        &format!("/var/lib/vgpuctl/pools/.{}.json.new/a", first_gpu()),
         "",
     );
     let started = harness.start();
@@ -378,7 +383,7 @@ fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
 
 #[test]
 fn a_history_that_is_newer_than_the_pools_state_beside_it_casts_no_doubt() {
-    let mut harness = l40s_pool(DriverInterface::Mdev);
+    let mut harness = l40s_pool(SimDriverInterface::Mdev);
     let hold = harness.submit_and_wait(0, request_spec("L40S-24Q", 101, 100_000));
     let state_dir = harness.rig.host.root.path("/var/lib/vgpuctl");
     let age = "UPDATE pools SET entry = json_set(entry, '$.written', 1000) WHERE kind = 'seal'";

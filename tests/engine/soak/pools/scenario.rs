@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use vgpuctl_agent::pool::partitions::{self, RequestedDevices};
-use vgpuctl_agent::pool::{DeviceSpec, PoolInventory, requests};
+use vgpuctl_agent::pool::{DeviceRequirements, PoolInventory, requests};
 use vgpuctl_agent::service::EngineAction;
 use vgpuctl_core::model::{DeviceRef, ObjectName};
-use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, SimState, SimWorkload};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, SimDriverInterface, SimState, SimWorkload};
 
 use super::{PoolHarness, user};
-use crate::Rig;
+use crate::SimTestRig;
+use crate::random_layouts::DRIVER_VARIANTS;
 use crate::soak::damage::FileDamage;
 use crate::soak::events::{
     self, BootFault, Crash, ExternalAction, HostFault, Interruption, InterruptionPoint,
@@ -19,7 +20,6 @@ use crate::soak::events::{
 };
 use crate::soak::runner::{ScenarioHarness, ScenarioTrace};
 use crate::soak::violation::CheckResult;
-use crate::random_layouts::DRIVERS;
 
 /// This is the longest that the daemon backs off from a GPU, plus the time for a device to settle after that.
 pub const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
@@ -28,7 +28,7 @@ pub const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
 #[derive(Debug)]
 pub struct PoolSetup {
     models: [&'static str; MANAGED_GPUS],
-    driver: (DriverInterface, DriverBranch),
+    driver: (SimDriverInterface, DriverBranch),
     pool_keys: String,
     stop_deletes_guests: bool,
 }
@@ -223,7 +223,7 @@ impl ScenarioHarness for PoolHarness {
             format!("quota = {{ {quota} }}\ngrace = {grace}\nmax_auto_resets = {resets}");
         let setup = PoolSetup {
             models,
-            driver: rng.choice(DRIVERS).unwrap(),
+            driver: rng.choice(DRIVER_VARIANTS).unwrap(),
             pool_keys,
             stop_deletes_guests: rng.u32(0..4) > 0,
         };
@@ -237,7 +237,7 @@ impl ScenarioHarness for PoolHarness {
 
     fn new(setup: &PoolSetup) -> Self {
         let (interface, branch) = setup.driver;
-        let rig = Rig::new(&setup.models, interface, branch);
+        let rig = SimTestRig::new(&setup.models, interface, branch);
         let mut harness = Self::with_pool(rig, &setup.pool_keys);
         harness.stop_deletes_guests = setup.stop_deletes_guests;
         harness
@@ -341,10 +341,10 @@ impl PoolHarness {
                 let name = format!("p{}", self.trace.counters["events"])
                     .parse()
                     .unwrap();
-                let devices = RequestedDevices::Matching(DeviceSpec {
+                let devices = RequestedDevices::Matching(DeviceRequirements {
                     size,
                     type_name: self.type_name(type_index),
-                    ..DeviceSpec::default()
+                    ..DeviceRequirements::default()
                 });
                 _ = self.create_partition(
                     by,
@@ -384,7 +384,7 @@ impl PoolHarness {
             }
             PoolEvent::External(action) => {
                 self.rig
-                    .edit(|state| self.environment.lock().perform(action, state));
+                    .edit_sim(|state| self.environment.lock().perform(action, state));
             }
             PoolEvent::Load { pick, percent } => {
                 let guest = self.environment.lock().pick_guest(pick);
@@ -395,9 +395,9 @@ impl PoolHarness {
                 };
                 _ = self
                     .rig
-                    .edit(|state| state.set_guest_workload(&guest.unwrap_or_default(), work));
+                    .edit_sim(|state| state.set_guest_workload(&guest.unwrap_or_default(), work));
             }
-            PoolEvent::Xid { gpu, pick, code } => self.rig.edit(|state| {
+            PoolEvent::Xid { gpu, pick, code } => self.rig.edit_sim(|state| {
                 let instances = state.gpus[&self.gpus[gpu]]
                     .instances
                     .iter()
@@ -446,12 +446,12 @@ impl PoolHarness {
                 self.count("jumps of the clock");
                 self.notify_daemon()?;
                 self.rig
-                    .edit(|state| state.step_clock(Duration::from_secs(seconds), is_back));
+                    .edit_sim(|state| state.step_clock(Duration::from_secs(seconds), is_back));
                 return self.notify_daemon();
             }
             PoolEvent::Fault(fault) => self
                 .rig
-                .edit(|state| self.environment.lock().inject(fault, state)),
+                .edit_sim(|state| self.environment.lock().inject(fault, state)),
             PoolEvent::ScheduleInterruption(point, interruption) => self
                 .environment
                 .lock()
@@ -464,7 +464,7 @@ impl PoolHarness {
     }
 
     pub(super) fn clear_faults(&mut self) -> CheckResult {
-        self.rig.edit(|state| {
+        self.rig.edit_sim(|state| {
             SimState::clear_faults(state);
             state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some() && !process.cuda);

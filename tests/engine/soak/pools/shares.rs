@@ -10,11 +10,11 @@ use vgpuctl_agent::view::share_resources;
 use vgpuctl_api::share::{EnforcedLimit, LimitEnforcement, ShareState};
 use vgpuctl_core::model::{ShareIsolation, SharePolicy, SharePriority};
 use vgpuctl_host::files;
-use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, SimState};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, SimDriverInterface, SimState};
 
 use super::scenario::{PoolEvent, SECONDS_TO_RECOVER, random_damage_or_clock_jump};
 use super::{PoolHarness, user};
-use crate::Rig;
+use crate::SimTestRig;
 use crate::soak::events::{self, ExternalAction, Interruption, MANAGED_GPUS};
 use crate::soak::runner::{ScenarioHarness, ScenarioTrace};
 use crate::soak::violation::{CheckResult, require};
@@ -168,8 +168,8 @@ impl ScenarioHarness for ShareHarness {
     }
 
     fn new(setup: &ShareSetup) -> Self {
-        let rig = Rig::new(&setup.models, DriverInterface::Compute, setup.branch);
-        rig.edit(|state| state.dmem = setup.dmem);
+        let rig = SimTestRig::new(&setup.models, SimDriverInterface::Compute, setup.branch);
+        rig.edit_sim(|state| state.dmem = setup.dmem);
         // The daemon scans for containers only every two minutes, since the scenarios wait for hours.
         Self(PoolHarness::with_pool(
             rig,
@@ -357,7 +357,7 @@ impl PoolHarness {
 
     fn end_containers(&mut self) {
         self.rig
-            .edit(|state| state.stop_processes(|process| process.container.is_some()));
+            .edit_sim(|state| state.stop_processes(|process| process.container.is_some()));
     }
 
     fn release_all_shares(&mut self) -> CheckResult {
@@ -373,9 +373,9 @@ impl PoolHarness {
         {
             let root = &self.rig.host.root;
             let name = format!("{}.last", partition.name);
-            let started = self
-                .rig
-                .edit(|state| state.start_container(root, &name, &share.cdi_device, None, false));
+            let started = self.rig.edit_sim(|state| {
+                state.start_container(root, &name, &share.cdi_device, None, false)
+            });
             let is_well = partition.operation == PartitionOperation::Failed
                 || share.state == ShareState::Active
                     && started.is_ok()

@@ -77,7 +77,7 @@ pub fn environment(
 }
 
 /// Everything that goes into one share's CDI file.
-pub struct CdiSpec<'a> {
+pub struct ShareCdiFileInput<'a> {
     pub partition: &'a Partition,
     pub share: &'a Share,
     pub mount: ShareMount,
@@ -99,7 +99,7 @@ fn bind_mount(from: &str, to: &str, access: &str) -> Value {
     json!({"hostPath": from, "containerPath": to, "type": "bind", "options": [access, "nosuid", "nodev", "bind"]})
 }
 
-impl CdiSpec<'_> {
+impl ShareCdiFileInput<'_> {
     pub fn to_json(&self) -> Value {
         let Self {
             share,

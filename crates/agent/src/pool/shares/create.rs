@@ -14,10 +14,10 @@ use crate::pool::admission::{
     bad_value, check_running, longest_time, over_quota, pools_for_new, sort_refusals,
 };
 use crate::pool::allocator::DeviceAllocator;
-use crate::pool::{Partition, PoolContext, PoolInventory, PoolState, User};
+use crate::pool::{AuthenticatedUser, Partition, PoolHostContext, PoolInventory, PoolState};
 
 #[derive(Clone, Copy, Debug)]
-pub enum GpuChoice {
+pub enum GpuAddressOrIndex {
     Address(PciAddress),
     /// The index is the one that nvidia-smi shows.
     Index(u32),
@@ -27,7 +27,7 @@ pub enum GpuChoice {
 pub struct ShareSpec {
     pub name: ObjectName,
     pub pool: Option<ObjectName>,
-    pub gpu: Option<GpuChoice>,
+    pub gpu: Option<GpuAddressOrIndex>,
     pub percent: Option<u32>,
     pub memory_mib: u64,
     pub priority: SharePriority,
@@ -61,11 +61,11 @@ impl ShareSpec {
         }
     }
 
-    fn address(&self, context: &PoolContext) -> Result<Option<PciAddress>, Problem> {
+    fn address(&self, context: &PoolHostContext) -> Result<Option<PciAddress>, Problem> {
         let index = match self.gpu {
             None => return Ok(None),
-            Some(GpuChoice::Address(address)) => return Ok(Some(address)),
-            Some(GpuChoice::Index(index)) => index,
+            Some(GpuAddressOrIndex::Address(address)) => return Ok(Some(address)),
+            Some(GpuAddressOrIndex::Index(index)) => index,
         };
         if let Some(gpu) = context.gpus_by_index().nth(index as usize) {
             return Ok(Some(gpu.address));
@@ -82,9 +82,9 @@ impl ShareSpec {
 
 pub fn create(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     now: WallTime,
-    user: &User,
+    user: &AuthenticatedUser,
     spec: &ShareSpec,
 ) -> Result<(), Vec<Problem>> {
     let check = || {

@@ -9,7 +9,7 @@ use super::create::ShareSpec;
 use super::placement::SharePlacer;
 use super::{rounding, shares_on_gpu};
 use crate::pool::allocator::DeviceAllocator;
-use crate::pool::{PartitionOperation, PoolContext, PoolDeviceKind, PoolInventory, PoolState};
+use crate::pool::{PartitionOperation, PoolDeviceKind, PoolHostContext, PoolInventory, PoolState};
 
 /// The driver gives these codes when it declines to change the mode of a GPU that is otherwise
 /// healthy.
@@ -19,7 +19,7 @@ const MODE_REFUSALS: [ProblemCode; 2] = [ProblemCode::ResetRequired, ProblemCode
 /// whether the share has one to try now, or else why no other fits.
 pub fn choose_mechanism_again(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     name: &ObjectName,
     errors: &[Problem],
     now: WallTime,
@@ -56,7 +56,7 @@ pub fn choose_mechanism_again(
 /// Places a share again now that its GPU's MIG profiles are known.
 fn admit_again(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     name: &ObjectName,
     now: WallTime,
 ) -> Result<bool, Problem> {
@@ -112,7 +112,7 @@ fn admit_again(
 /// on its isolation.
 fn move_under_mps(
     state: &mut PoolState,
-    context: &PoolContext,
+    context: &PoolHostContext,
     gpu: PciAddress,
     refusal: &Problem,
 ) -> bool {

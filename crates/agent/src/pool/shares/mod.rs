@@ -11,7 +11,7 @@ mod rounding;
 
 use std::time::Duration;
 
-use policy::ShareComputeWeight;
+use policy::SharePolicyInput;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
@@ -20,11 +20,14 @@ use vgpuctl_core::model::{
 };
 
 use super::access::not_found;
-use super::{Owner, Partition, PartitionOperation, PoolContext, PoolDevice, PoolState, User};
+use super::{
+    AuthenticatedUser, Partition, PartitionOperation, PoolDevice, PoolHostContext, PoolState,
+    ResourceOwner,
+};
 
 pub use cdi::{CAP_MEMORY_HOOK_VERB, LOADER_HOOK_VERB, device_name, environment};
-pub use create::{GpuChoice, ShareSpec, create};
-pub use publisher::PublishedShares;
+pub use create::{GpuAddressOrIndex, ShareSpec, create};
+pub use publisher::ShareCdiResults;
 
 pub(super) use fallback::choose_mechanism_again;
 pub(super) use publisher::CdiPublisher;
@@ -99,8 +102,8 @@ fn shares_on_gpu(
 
 /// Describes a share as open and busy, since no policy that can be enforced depends on which shares
 /// are at work.
-fn active_weight(percent: Option<u32>) -> ShareComputeWeight {
-    ShareComputeWeight {
+fn active_weight(percent: Option<u32>) -> SharePolicyInput {
+    SharePolicyInput {
         percent,
         is_open: true,
         is_busy: true,
@@ -113,7 +116,7 @@ pub fn percent_limit(state: &PoolState, share: &Share, device: &PoolDevice) -> O
     let others = shares_on_gpu(state, device.gpu)
         .filter(|(_, other)| other.uuid != device.uuid)
         .map(|(other, _)| other);
-    let members: Vec<ShareComputeWeight> = [share]
+    let members: Vec<SharePolicyInput> = [share]
         .into_iter()
         .chain(others)
         .map(|share| active_weight(share.percent))
@@ -140,7 +143,7 @@ pub fn fallback_warning(name: &ObjectName, share: &Share, device: &PoolDevice) -
 
 pub fn find<'a>(
     state: &'a PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     name: &ObjectName,
 ) -> Result<(&'a Partition, &'a Share), Problem> {
     if let Some(partition) = state.partitions.get(name)
@@ -154,7 +157,7 @@ pub fn find<'a>(
 
 pub fn renew(
     state: &mut PoolState,
-    user: &User,
+    user: &AuthenticatedUser,
     name: &ObjectName,
     now: WallTime,
 ) -> Result<(), Problem> {
@@ -174,7 +177,7 @@ pub fn renew(
     Ok(())
 }
 
-pub(super) fn end_leases(state: &mut PoolState, context: &PoolContext, now: WallTime) {
+pub(super) fn end_leases(state: &mut PoolState, context: &PoolHostContext, now: WallTime) {
     for partition in state
         .partitions
         .values_mut()
@@ -220,7 +223,7 @@ pub(super) fn reserve_names(state: &mut PoolState) {
 }
 
 /// Says whether a new share's CDI device needs its owner's mark.
-fn needs_mark(state: &PoolState, owner: &Owner, name: &ObjectName) -> bool {
+fn needs_mark(state: &PoolState, owner: &ResourceOwner, name: &ObjectName) -> bool {
     match state.share_names.get(name) {
         Some(first) => *first != owner.id,
         None => {

@@ -2,8 +2,8 @@
 
 use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement};
 use vgpuctl_core::model::{
-    Gpu, MigProfile, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, VgpuTypeId,
-    plural,
+    MigProfile, ObservedGpu, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy,
+    VgpuTypeId, plural,
 };
 
 use super::rounding::{self, WAIVE_ISOLATION_HINT};
@@ -11,7 +11,8 @@ use super::{Share, ShareSpec, active_weight, policy, shares_on_gpu};
 use crate::pool::admission::{bad_value, check_quota};
 use crate::pool::allocator::DeviceAllocator;
 use crate::pool::{
-    GpuAvailability, Owner, PoolContext, PoolDevice, PoolDeviceKind, PoolInventory, PoolState,
+    PoolDevice, PoolDeviceKind, PoolGpuAvailability, PoolHostContext, PoolInventory, PoolState,
+    ResourceOwner,
 };
 
 /// MPS limits a client's threads and memory from Volta on.
@@ -21,7 +22,7 @@ const MPS_PROCESS: &str = "nvidia-cuda-mps";
 /// Chooses the GPU for one new share, and whether it gets a MIG instance or MPS.
 pub(super) struct SharePlacer<'a> {
     pub state: &'a PoolState,
-    pub context: &'a PoolContext,
+    pub context: &'a PoolHostContext,
     pub inventory: &'a PoolInventory<'a>,
     pub spec: &'a ShareSpec,
 }
@@ -29,7 +30,7 @@ pub(super) struct SharePlacer<'a> {
 /// A GPU whose totals allow the share.
 #[derive(Clone)]
 struct ShareCandidateGpu<'a> {
-    gpu: &'a Gpu,
+    gpu: &'a ObservedGpu,
     policy: SharePolicy,
     max_inst: u32,
     /// This is the form of the GPU's other shares.
@@ -57,7 +58,7 @@ fn no_room(gpu: PciAddress, cause: impl std::fmt::Display) -> Problem {
 
 impl<'a> SharePlacer<'a> {
     /// Checks the quota, which counts what the device has. Under MIG that is more than was asked.
-    pub fn check_quota(&self, owner: &Owner, device: &PoolDevice) -> Result<(), Problem> {
+    pub fn check_quota(&self, owner: &ResourceOwner, device: &PoolDevice) -> Result<(), Problem> {
         let pool = self.inventory.pool;
         let check = |mib: u64| check_quota(pool, (1, mib), self.state.held_by(owner, &pool.name));
         check(device.memory_mib).map_err(|mut refusal| {
@@ -188,7 +189,7 @@ impl<'a> SharePlacer<'a> {
     }
 
     /// Gives the GPU if it runs CUDA and is open to new devices.
-    fn usable_gpu(&self, address: PciAddress) -> Result<&'a Gpu, Problem> {
+    fn usable_gpu(&self, address: PciAddress) -> Result<&'a ObservedGpu, Problem> {
         let no_cuda = |cause: &str, remedy: &str| {
             Problem::invalid(
                 ProblemCode::NoCuda,
@@ -200,10 +201,13 @@ impl<'a> SharePlacer<'a> {
             self.context.availability(address),
             self.context.gpu(address),
         ) {
-            (GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem), _) => {
+            (
+                PoolGpuAvailability::DriverNotReady(problem) | PoolGpuAvailability::Lost(problem),
+                _,
+            ) => {
                 return Err(problem);
             }
-            (GpuAvailability::Served, Some(gpu)) => gpu,
+            (PoolGpuAvailability::Served, Some(gpu)) => gpu,
             _ => return Err(no_room(address, "the pool has not taken it on yet")),
         };
         match (gpu.cuda, &self.context.cuda_driver_files) {
@@ -396,7 +400,7 @@ impl<'a> SharePlacer<'a> {
         Ok((policy, max_inst))
     }
 
-    fn may_use_mig(&self, gpu: &Gpu, policy: SharePolicy) -> bool {
+    fn may_use_mig(&self, gpu: &ObservedGpu, policy: SharePolicy) -> bool {
         // MIG mode cannot be turned on under a process. MPS itself goes with the last share.
         let is_in_use = !gpu.mig_mode
             && gpu

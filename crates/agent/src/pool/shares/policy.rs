@@ -4,7 +4,7 @@ use vgpuctl_core::model::SharePolicy;
 
 /// What a policy needs to know of one share to divide a GPU's compute.
 #[derive(Clone, Copy, Debug)]
-pub struct ShareComputeWeight {
+pub struct SharePolicyInput {
     /// The percentage is the share's weight. It is `None` if the share has asked for memory alone.
     pub percent: Option<u32>,
     /// The share has the GPU open.
@@ -15,18 +15,14 @@ pub struct ShareComputeWeight {
 
 /// Gives the most that each share may use of the GPU's compute, in percent and rounded down. `None`
 /// stands for no limit.
-pub fn limits(
-    policy: SharePolicy,
-    max_inst: u32,
-    shares: &[ShareComputeWeight],
-) -> Vec<Option<u32>> {
-    let weight = |share: &ShareComputeWeight| match policy {
+pub fn limits(policy: SharePolicy, max_inst: u32, shares: &[SharePolicyInput]) -> Vec<Option<u32>> {
+    let weight = |share: &SharePolicyInput| match policy {
         SharePolicy::Preemptive => u32::from(share.is_open),
         SharePolicy::WeakWeighted if !share.is_busy => 0,
         _ => share.percent.unwrap_or(0),
     };
     let total: u32 = shares.iter().map(weight).sum();
-    let limit = |share: &ShareComputeWeight| match policy {
+    let limit = |share: &SharePolicyInput| match policy {
         SharePolicy::Native => None,
         SharePolicy::Fixed => Some(weight(share)),
         SharePolicy::Average => Some(100 / max_inst.max(1)),
@@ -63,7 +59,7 @@ mod tests {
             ("weak-weighted", 20, "5 5 10i", "50 50 0"),
             ("weak-weighted", 20, "5i 5c", "0 0"),
         ] {
-            let share = |word: &str| ShareComputeWeight {
+            let share = |word: &str| SharePolicyInput {
                 percent: word.trim_end_matches(['i', 'c']).parse().ok(),
                 is_open: !word.ends_with('c'),
                 is_busy: !word.ends_with(['i', 'c']),

@@ -12,17 +12,17 @@ use vgpuctl_core::model::{
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, cgroup, containers, cuda, files, mps};
 
-use super::cdi::{self, CdiSpec};
+use super::cdi::{self, ShareCdiFileInput};
 use super::{Share, percent_limit};
 use crate::pool::{
-    DeviceLifecycleStage, Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolState,
+    DeviceLifecycleStage, Partition, PoolDevice, PoolDeviceKind, PoolHostContext, PoolState,
 };
 
 const MPS_RETRY: Duration = Duration::from_secs(30);
 const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
 
 /// The mechanism of each published share, or the reason why it has none, by its device's UUID.
-pub type PublishedShares = BTreeMap<Uuid, Result<ShareMechanism, Problem>>;
+pub type ShareCdiResults = BTreeMap<Uuid, Result<ShareMechanism, Problem>>;
 
 /// Writes and withdraws the shares' CDI files, and starts and stops MPS for them.
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct CdiPublisher {
 struct CdiPublishPass<'a> {
     host: &'a Host,
     state: &'a PoolState,
-    context: &'a PoolContext,
+    context: &'a PoolHostContext,
     /// This map has the card's UUID for each GPU on which MPS is up.
     mps: BTreeMap<PciAddress, Result<ObjectName, Problem>>,
     written: BTreeSet<PathBuf>,
@@ -60,16 +60,16 @@ impl CdiPublisher {
         &mut self,
         host: &Host,
         state: &PoolState,
-        context: &PoolContext,
+        context: &PoolHostContext,
         now: WallTime,
-    ) -> PublishedShares {
+    ) -> ShareCdiResults {
         self.problems.clear();
         // The driver may be on its way out. What has been handed out stays, and nobody vouches for
         // it.
         if context.report.observed.paused
             || state.shares().next().is_none() && !Self::has_leftovers(host)
         {
-            return PublishedShares::new();
+            return ShareCdiResults::new();
         }
         let is_ready = |device: &PoolDevice| {
             let is_ours = context
@@ -101,7 +101,7 @@ impl CdiPublisher {
             written: BTreeSet::new(),
             copy_failure: None,
         };
-        let mut published = PublishedShares::new();
+        let mut published = ShareCdiResults::new();
         for (partition, share, device) in ready {
             let result = if share.is_past_its_deadline(now) {
                 Err(super::overdue_warning(&partition.name))
@@ -123,7 +123,7 @@ impl CdiPublisher {
     fn ensure_mps_is_up(
         &mut self,
         host: &Host,
-        context: &PoolContext,
+        context: &PoolHostContext,
         gpu: PciAddress,
     ) -> Result<ObjectName, Problem> {
         let card = context
@@ -154,7 +154,7 @@ impl CdiPublisher {
 
     /// Stopping MPS would end its clients' work, so any container keeps it, even one whose share is
     /// forgotten.
-    fn stop_unneeded_mps(&mut self, host: &Host, state: &PoolState, context: &PoolContext) {
+    fn stop_unneeded_mps(&mut self, host: &Host, state: &PoolState, context: &PoolHostContext) {
         let has_share = |gpu| {
             state
                 .shares()
@@ -253,7 +253,7 @@ impl CdiPublishPass<'_> {
         let caps_memory = mps.is_some() && cgroup::region(host, gpu).is_some();
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
         let name = &partition.name;
-        let cdi_spec = CdiSpec {
+        let cdi_spec = ShareCdiFileInput {
             partition,
             share,
             mount,

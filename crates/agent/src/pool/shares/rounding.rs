@@ -2,7 +2,8 @@
 //! This module is pure.
 
 use vgpuctl_core::model::{
-    CudaInfo, Gpu, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, comma_separated,
+    GpuCudaDetails, MigProfile, ObservedGpu, PciAddress, Problem, ProblemCode, TypeCatalogue,
+    comma_separated,
 };
 
 /// A share that asks for less than this percentage of both the compute and the memory gets no whole
@@ -82,7 +83,7 @@ pub fn check_whole(
 }
 
 /// Gives the GPU's memory, or 0 if that is not known.
-pub fn total_mib(gpu: &Gpu) -> u64 {
+pub fn total_mib(gpu: &ObservedGpu) -> u64 {
     gpu.catalogue
         .as_ref()
         .and_then(|catalogue| catalogue.memory_mib)
@@ -90,7 +91,7 @@ pub fn total_mib(gpu: &Gpu) -> u64 {
 }
 
 /// Gives the memory that all the shares of a GPU may have together under MPS.
-pub fn usable_under_mps(total_mib: u64, cuda: Option<CudaInfo>) -> u64 {
+pub fn usable_under_mps(total_mib: u64, cuda: Option<GpuCudaDetails>) -> u64 {
     let reserved_mib = cuda
         .and_then(|cuda| cuda.reserved_mib)
         .unwrap_or(total_mib / ASSUMED_RESERVE_DIVISOR);

@@ -13,7 +13,7 @@ use crate::database::{Database, DatabaseError};
 use crate::pool::PoolState;
 
 pub use load::{LoadedPoolState, check_stored_state, load};
-pub use sqlite::SqliteStore;
+pub use sqlite::SqlitePoolStore;
 
 /// Whether a change has to outlast a reboot.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +24,7 @@ pub enum WriteDurability {
     IfPossible,
 }
 
-/// A place that keeps the pools' state. [`SqliteStore`] keeps it on the local host.
+/// A place that keeps the pools' state. [`SqlitePoolStore`] keeps it on the local host.
 pub trait PoolStore: Send {
     fn load(&self) -> Result<LoadedPoolState, Problem>;
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{WallTime, derived_uuid};
 
-use super::rows::{CLOCK, COUNTERS, StateRow};
+use super::rows::{CLOCK, COUNTERS, PoolStateRow};
 use crate::database::{Database, DatabaseError, salvage, to_json};
 use crate::pool::PoolState;
 
@@ -151,7 +151,7 @@ fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<ReplicaChecks
 pub fn write(
     connection: &Connection,
     base: Option<ReplicaChecksum>,
-    changes: &[StateRow],
+    changes: &[PoolStateRow],
     state: &PoolState,
 ) -> rusqlite::Result<ReplicaChecksum> {
     let all;
@@ -166,7 +166,7 @@ pub fn write(
     let mut delete =
         connection.prepare("DELETE FROM pools WHERE kind = ? AND key = ? RETURNING entry")?;
     let mut insert = connection.prepare("INSERT OR REPLACE INTO pools VALUES (?, ?, ?)")?;
-    for StateRow { kind, key, entry } in rows {
+    for PoolStateRow { kind, key, entry } in rows {
         let old = delete.query_row(params![kind, key], |row| {
             Ok(row.get::<_, String>(0).unwrap_or_default())
         });

@@ -15,14 +15,14 @@ pub const CLOCK: &str = "clock";
 const PARTITION: &str = "partition";
 
 /// A row of the `pools` table. A row whose `entry` is `None` is to be deleted.
-pub struct StateRow {
+pub struct PoolStateRow {
     pub kind: &'static str,
     pub key: String,
     pub entry: Option<String>,
 }
 
-fn row(kind: &'static str, key: impl Display, entry: Option<&impl Serialize>) -> StateRow {
-    StateRow {
+fn row(kind: &'static str, key: impl Display, entry: Option<&impl Serialize>) -> PoolStateRow {
+    PoolStateRow {
         kind,
         key: key.to_string(),
         entry: entry.and_then(|entry| serde_json::to_string(entry).ok()),
@@ -34,7 +34,7 @@ fn map_rows<K: Ord + Display, V: PartialEq + Serialize>(
     kind: &'static str,
     old: Option<&BTreeMap<K, V>>,
     new: &BTreeMap<K, V>,
-) -> Vec<StateRow> {
+) -> Vec<PoolStateRow> {
     let removed = old
         .into_iter()
         .flat_map(BTreeMap::keys)
@@ -52,7 +52,7 @@ fn tracked_rows<K: Ord + Clone + Display, V: PartialEq + Serialize>(
     kind: &'static str,
     table: &ChangeTrackingMap<K, V>,
     wants_all: bool,
-) -> Vec<StateRow> {
+) -> Vec<PoolStateRow> {
     if wants_all {
         table
             .iter()
@@ -69,7 +69,7 @@ fn tracked_rows<K: Ord + Clone + Display, V: PartialEq + Serialize>(
 impl PoolState {
     /// Gives the rows that differ from `old`, of which this is an edited copy, or all rows if `old`
     /// is `None`.
-    pub(in crate::pool) fn rows(&self, old: Option<&Self>) -> Vec<StateRow> {
+    pub(in crate::pool) fn rows(&self, old: Option<&Self>) -> Vec<PoolStateRow> {
         let wants_all = old.is_none();
         let mut rows = map_rows(PARTITION, old.map(|old| &old.partitions), &self.partitions);
         rows.extend(map_rows(

@@ -10,8 +10,8 @@ use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::stored_file::repaired_warning;
 
 use super::replica::ReplicaChecksum;
-use super::rows::StateRow;
-use crate::database::{Database, DatabaseError, DatabaseStamp};
+use super::rows::PoolStateRow;
+use crate::database::{Database, DatabaseError, DatabaseFileStamp};
 use crate::history::{self, OwnerHistoryEntry};
 use crate::pool::PoolState;
 use crate::pool::store::{LoadedPoolState, PoolStore, WriteDurability, load, replica};
@@ -20,30 +20,30 @@ use crate::pool::store::{LoadedPoolState, PoolStore, WriteDurability, load, repl
 const REREAD_INTERVAL: Duration = Duration::from_secs(600);
 
 /// One of the databases that hold a copy of the pools' state.
-struct StateReplica {
+struct PoolStateReplica {
     database: Database,
     has_history: bool,
     /// This is what the file was last known to hold.
     seal: Option<ReplicaChecksum>,
     /// The stamp is the file's at that time, unless something else has touched the file since.
-    stamp: Option<DatabaseStamp>,
+    stamp: Option<DatabaseFileStamp>,
     failure: Option<Problem>,
 }
 
-pub struct SqliteStore {
+pub struct SqlitePoolStore {
     root: HostRoot,
-    replicas: [StateReplica; 3],
+    replicas: [PoolStateReplica; 3],
     /// The history does not have these entries yet.
     pending_history: Vec<OwnerHistoryEntry>,
     /// This is the uptime at which every copy was last read.
     last_read: Duration,
 }
 
-impl StateReplica {
+impl PoolStateReplica {
     fn write(
         &mut self,
         base_commits: u64,
-        changes: &[StateRow],
+        changes: &[PoolStateRow],
         state: &PoolState,
         history: &[OwnerHistoryEntry],
     ) -> Result<(), DatabaseError> {
@@ -109,10 +109,10 @@ fn log_repair(damage: &str) {
     );
 }
 
-impl SqliteStore {
+impl SqlitePoolStore {
     /// The first change, or [`PoolStore::repair`], writes each copy anew.
     pub fn new(root: &HostRoot) -> Self {
-        let replica = |database: Database| StateReplica {
+        let replica = |database: Database| PoolStateReplica {
             has_history: database.path() == Database::of_history(root).path(),
             database,
             seal: None,
@@ -127,7 +127,13 @@ impl SqliteStore {
         }
     }
 
-    fn write(&mut self, index: usize, base_commits: u64, changes: &[StateRow], state: &PoolState) {
+    fn write(
+        &mut self,
+        index: usize,
+        base_commits: u64,
+        changes: &[PoolStateRow],
+        state: &PoolState,
+    ) {
         let replica = &mut self.replicas[index];
         if replica
             .write(base_commits, changes, state, &self.pending_history)
@@ -139,7 +145,7 @@ impl SqliteStore {
     }
 }
 
-impl PoolStore for SqliteStore {
+impl PoolStore for SqlitePoolStore {
     fn load(&self) -> Result<LoadedPoolState, Problem> {
         load::load(&self.root)
     }

@@ -34,13 +34,13 @@ pub struct DeviceArrangement {
     pub instance_stays: Vec<bool>,
     /// The known MIG instances with these indexes stay, but their compute instances are made anew.
     pub compute_changes: Vec<usize>,
-    pub blockers: Vec<ChangeBlocker>,
+    pub blockers: Vec<BlockingDevice>,
 }
 
 /// A busy device that an arrangement would disturb. Each number is an index into the vGPUs or the
 /// MIG instances of [`KnownDevices`].
 #[derive(Clone, Copy)]
-pub enum ChangeBlocker {
+pub enum BlockingDevice {
     /// The vGPU is not in the layout.
     VgpuRemoved(usize),
     /// The vGPU is in the layout, but would have to be removed and made again.
@@ -277,13 +277,13 @@ impl ArrangementSearch<'_> {
                 continue;
             }
             blockers.push(match successor {
-                None => ChangeBlocker::VgpuRemoved(index),
-                Some(_) if !returns => ChangeBlocker::VgpuRecreated(index),
+                None => BlockingDevice::VgpuRemoved(index),
+                Some(_) if !returns => BlockingDevice::VgpuRecreated(index),
                 Some(new) if changes_running_params(known, new) => {
-                    ChangeBlocker::ParamsChanged(index)
+                    BlockingDevice::ParamsChanged(index)
                 }
                 Some(_) if known.is_live() && known.instance_indexes.iter().any(loses_compute) => {
-                    ChangeBlocker::ComputeChanged(index)
+                    BlockingDevice::ComputeChanged(index)
                 }
                 Some(_) => continue,
             });
@@ -291,7 +291,7 @@ impl ArrangementSearch<'_> {
         for (index, known) in devices.instances.iter().enumerate() {
             let in_use = known.busy && !self.has_running_guest(index);
             if in_use && (!instance_stays[index] || loses_compute(&index)) {
-                blockers.push(ChangeBlocker::InstanceChanged(index));
+                blockers.push(BlockingDevice::InstanceChanged(index));
             }
         }
 
@@ -345,13 +345,13 @@ impl ArrangementSearch<'_> {
         ))
     }
 
-    fn busy_reason(&self, blocker: ChangeBlocker) -> BusyReason {
+    fn busy_reason(&self, blocker: BlockingDevice) -> BusyReason {
         match blocker {
-            ChangeBlocker::VgpuRemoved(index)
-            | ChangeBlocker::VgpuRecreated(index)
-            | ChangeBlocker::ParamsChanged(index)
-            | ChangeBlocker::ComputeChanged(index) => self.devices.vgpus[index].busy_reason(),
-            ChangeBlocker::InstanceChanged(index) => match self.devices.instances[index].live {
+            BlockingDevice::VgpuRemoved(index)
+            | BlockingDevice::VgpuRecreated(index)
+            | BlockingDevice::ParamsChanged(index)
+            | BlockingDevice::ComputeChanged(index) => self.devices.vgpus[index].busy_reason(),
+            BlockingDevice::InstanceChanged(index) => match self.devices.instances[index].live {
                 Some(live) if !live.processes.is_empty() => BusyReason::RunningGuest,
                 _ => BusyReason::Uncertain,
             },

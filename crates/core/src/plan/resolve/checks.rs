@@ -1,7 +1,7 @@
 //! Checks that a GPU can have what a spec asks for, and says what would fit if it cannot.
 
 use super::{SpecResolver, shapes};
-use crate::model::{MigDeviceName, ProblemCode, VgpuScheduler, VgpuType, comma_separated};
+use crate::model::{MigDeviceName, ProblemCode, VgpuSchedulerSettings, VgpuType, comma_separated};
 use crate::plan::demand::{LayoutDemand, WantedVgpu};
 use crate::plan::fit;
 
@@ -136,7 +136,7 @@ impl SpecResolver<'_> {
             }
         }
         let scheduler = demand.scheduler.or(gpu.scheduler);
-        let fits_under = |scheduler: Option<VgpuScheduler>, counts: &[(&VgpuType, u32)]| {
+        let fits_under = |scheduler: Option<VgpuSchedulerSettings>, counts: &[(&VgpuType, u32)]| {
             let vgpus = counts
                 .iter()
                 .flat_map(|(vgpu_type, count)| {

@@ -8,12 +8,12 @@ use super::demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use super::devices::KnownDevices;
 use super::{PlanGoal, PlannerInput, equal, nova, pooled};
 use crate::model::{
-    ConfigLocation, Gpu, LayoutSpec, Located, MigDeviceName, NO_SRIOV_REMEDY, Problem, ProblemCode,
-    ProblemKind, VgpuInterface, VgpuSeries, VgpuSpec, VgpuType, VgpuTypeRef, closest_match,
-    comma_separated,
+    ConfigLocation, GpuVgpusSpec, LayoutSpec, MigDeviceName, NO_SRIOV_REMEDY, ObservedGpu, Problem,
+    ProblemCode, ProblemKind, VgpuInterface, VgpuSeries, VgpuType, VgpuTypeRef, WithConfigLocation,
+    closest_match, comma_separated,
 };
 
-pub fn no_sriov(gpu: &Gpu) -> Problem {
+pub fn no_sriov(gpu: &ObservedGpu) -> Problem {
     let message = format!(
         "{}: its vGPUs need VFs, and it shows no SR-IOV capability",
         gpu.address
@@ -27,13 +27,13 @@ pub fn resolve(
     input: &PlannerInput<'_>,
     devices: &KnownDevices<'_>,
 ) -> Result<LayoutDemand, Vec<Problem>> {
-    if spec.vgpus.value == VgpuSpec::Passthrough {
+    if spec.vgpus.value == GpuVgpusSpec::Passthrough {
         return Ok(LayoutDemand {
             passthrough: true,
             ..LayoutDemand::default()
         });
     }
-    if let VgpuSpec::Pooled(pool_layout) = &spec.vgpus.value {
+    if let GpuVgpusSpec::Pooled(pool_layout) = &spec.vgpus.value {
         if input.gpu.lacks_sriov() {
             return Err(vec![no_sriov(input.gpu)]);
         }
@@ -52,7 +52,7 @@ pub fn resolve(
             .vgpu_type(&wanted.type_id)
             .is_some_and(|vgpu_type| vgpu_type.backing.is_some())
     };
-    let only_vfs = matches!(&spec.vgpus.value, VgpuSpec::OnVfs(entries) if entries.is_empty());
+    let only_vfs = matches!(&spec.vgpus.value, GpuVgpusSpec::OnVfs(entries) if entries.is_empty());
     let keeps_mig_mode = only_vfs && spec.scheduler.is_none() && devices.baseline.mig_mode;
     let mut demand = LayoutDemand {
         passthrough: false,
@@ -121,7 +121,7 @@ pub fn warnings(
         );
     }
     warnings.extend(match &spec.vgpus.value {
-        VgpuSpec::Pooled(pool_layout) => {
+        GpuVgpusSpec::Pooled(pool_layout) => {
             pooled::foreign_vgpu_warning(&pool_layout.layout, demand, input)
         }
         _ => nova::check_demand(spec, demand, input),
@@ -174,7 +174,7 @@ impl<'a> SpecResolver<'a> {
             .push(Problem::invalid(code, message, remedy).at(place));
     }
 
-    fn find_type(&mut self, wanted: &Located<VgpuTypeRef>) -> Option<&'a VgpuType> {
+    fn find_type(&mut self, wanted: &WithConfigLocation<VgpuTypeRef>) -> Option<&'a VgpuType> {
         let types = &self.input.catalogue().types;
         let found = self.input.catalogue().type_named(&wanted.value);
         if found.is_none() {
@@ -234,8 +234,8 @@ impl<'a> SpecResolver<'a> {
         };
         let place = &spec.vgpus.location;
         match &spec.vgpus.value {
-            VgpuSpec::Passthrough | VgpuSpec::Pooled(_) => Vec::new(),
-            VgpuSpec::Counts(counts) if counts.is_empty() => Vec::new(),
+            GpuVgpusSpec::Passthrough | GpuVgpusSpec::Pooled(_) => Vec::new(),
+            GpuVgpusSpec::Counts(counts) if counts.is_empty() => Vec::new(),
             _ if !catalogue.vgpu_host => {
                 let remedy = "install the vGPU host driver; this one allows `passthrough`, and `mig_devices` on a card with MIG";
                 self.refuse(
@@ -251,7 +251,7 @@ impl<'a> SpecResolver<'a> {
                     .push(no_sriov(gpu).with_kind(ProblemKind::Invalid).at(place));
                 Vec::new()
             }
-            VgpuSpec::Counts(counts) => {
+            GpuVgpusSpec::Counts(counts) => {
                 let mut vgpu_types: Vec<(&VgpuType, u32)> = Vec::new();
                 for (name, count) in counts {
                     let Some(vgpu_type) = self.find_type(name) else {
@@ -277,10 +277,10 @@ impl<'a> SpecResolver<'a> {
                     .flat_map(|(vgpu_type, count)| copies(vgpu_type, count))
                     .collect()
             }
-            VgpuSpec::Equal { count, series } => self
+            GpuVgpusSpec::Equal { count, series } => self
                 .equal_type(*count, *series)
                 .map_or_else(Vec::new, |vgpu_type| copies(vgpu_type, *count)),
-            VgpuSpec::OnVfs(_) if !catalogue.sriov => {
+            GpuVgpusSpec::OnVfs(_) if !catalogue.sriov => {
                 let remedy = "its vGPUs sit on the GPU itself; ask for them by count with `vgpus`";
                 self.refuse(
                     place,
@@ -290,7 +290,7 @@ impl<'a> SpecResolver<'a> {
                 );
                 Vec::new()
             }
-            VgpuSpec::OnVfs(entries) => {
+            GpuVgpusSpec::OnVfs(entries) => {
                 let mut vgpus = Vec::new();
                 for entry in entries {
                     if entry.index.value.0 >= gpu.total_vfs {

@@ -9,9 +9,9 @@ use super::PlannerInput;
 use super::arrange::DeviceArrangement;
 use super::baseline::defined_vgpu;
 use super::devices::{KnownDevices, has_scheduler, same_device};
-use crate::model::{Gpu, Layout, Step, VFIO_DRIVER, Vgpu, VgpuIdentity, VgpuInterface};
+use crate::model::{Layout, ObservedGpu, Step, VFIO_DRIVER, Vgpu, VgpuIdentity, VgpuInterface};
 
-pub fn bind_own_driver(gpu: &Gpu) -> Step {
+pub fn bind_own_driver(gpu: &ObservedGpu) -> Step {
     Step::BindDriver {
         driver: gpu
             .capabilities
@@ -122,7 +122,7 @@ pub fn add_gpu_reset(steps: &mut Vec<Step>) {
 
 /// Mixed-size mode and the fixed-share scheduler exclude one another, so the mode goes off first
 /// and on last.
-fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
+fn set_modes(steps: &mut Vec<Step>, gpu: &ObservedGpu, layout: &Layout) {
     let is_mixed = gpu.mixed_size && !steps.iter().any(Step::rebinds);
     let mut turns_off = is_mixed && !layout.mixed_size;
     let mut turns_on = !is_mixed && layout.mixed_size;

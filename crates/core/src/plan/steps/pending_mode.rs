@@ -1,6 +1,6 @@
 //! Decides whether a change of MIG mode may stay pending until the next reboot.
 
-use crate::model::{Step, VgpuSpec};
+use crate::model::{GpuVgpusSpec, Step};
 use crate::plan::devices::KnownDevices;
 use crate::plan::{GpuPlan, PlanGoal, PlannerInput};
 
@@ -26,7 +26,7 @@ impl GpuPlan {
         let is_unwanted = match goal {
             PlanGoal::Spec(spec) => match &spec.vgpus.value {
                 // An empty GPU of a pool may have either mode.
-                VgpuSpec::Pooled(pool_layout) => {
+                GpuVgpusSpec::Pooled(pool_layout) => {
                     pool_layout.mps
                         || !pool_layout.layout.vgpus.is_empty()
                         || !pool_layout.layout.mig_instances.is_empty()
