@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{self, ReconcileReport, ReconcileRequest};
+use vgpuctl_agent::reconcile::{self, ReconcileReport};
 use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::owners;
 use vgpuctl_import::adopt::{AdoptNovaOptions, AdoptionPlan, hand_back};
@@ -25,7 +25,7 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
         return undo(context);
     }
     let host = &context.host;
-    let (config, report) = context.look(&ReconcileRequest::default());
+    let (config, report) = context.observe();
     let settings = config.settings.nova.clone().unwrap_or_default();
     let nova = AdoptNovaOptions {
         files: options.nova_conf,

@@ -54,7 +54,7 @@ pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
             .collect();
         (config, problems)
     } else {
-        let (config, mut report) = context.look_ahead(&ReconcileRequest::default());
+        let (config, mut report) = context.plan_with_nova_files(&ReconcileRequest::default());
         if let Some(nova) = &config.settings.nova {
             report.problems.extend(unknown_type_warnings(&report, nova));
         }
@@ -164,7 +164,7 @@ fn plan_text(gpu: &GpuReconcileReport) -> String {
 }
 
 pub fn plan(context: &VerbContext, scope: GpuSelectionOptions, check: bool) -> VerbOutput {
-    let (config, mut report) = context.look_ahead(&ReconcileRequest {
+    let (config, mut report) = context.plan_with_nova_files(&ReconcileRequest {
         mode: ReconcileMode::Observe,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
-use vgpuctl_agent::reconcile::{ReconcileReport, ReconcileRequest, set_cordoned};
+use vgpuctl_agent::reconcile::{ReconcileReport, set_cordoned};
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VgpuInterface};
 use vgpuctl_nova::{NovaConfSources, NovaLayoutChoice, NovaProviderVgpus};
@@ -16,7 +16,7 @@ pub fn cordon(
     address: PciAddress,
     is_cordoning: bool,
 ) -> Result<VerbOutput, Problem> {
-    let (config, mut observation) = context.look(&ReconcileRequest::default());
+    let (config, mut observation) = context.observe();
     let mut gpus = observation
         .gpus
         .iter()
@@ -122,7 +122,7 @@ pub fn cordon(
 /// nothing to say.
 fn other_files_step(context: &VerbContext, settings: &NovaSettings) -> Option<String> {
     let host = &context.host;
-    let (_, report) = context.look(&ReconcileRequest::default());
+    let (_, report) = context.observe();
     let offers = vgpuctl_nova::offers(&report, NovaLayoutChoice::Applied, settings).0;
     let sources = NovaConfSources::of_host(host);
     let (_, problems) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, settings);

@@ -1,7 +1,6 @@
 //! The `doctor` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::ReconcileRequest;
 use vgpuctl_doctor::{DoctorCheckResult, DoctorCheckStatus, run_checks};
 
 use super::VerbContext;
@@ -11,7 +10,7 @@ use super::output::{
 use super::pool::{PoolOverview, database_damage};
 
 pub fn doctor(context: &VerbContext) -> VerbOutput {
-    let (config, mut report) = context.look(&ReconcileRequest::default());
+    let (config, mut report) = context.observe();
     if report.gpus.is_empty() && exit_status(&report.problems) == 1 {
         return VerbOutput::new(json!({"checks": []}), String::new(), report.problems);
     }

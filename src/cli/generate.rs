@@ -31,7 +31,7 @@ pub fn generate(share: &Path) -> Result<(), Problem> {
         files::make_dir(&share.join("man/man1"))?;
         clap_mangen::generate_to(all.clone(), share.join("man/man1"))
     };
-    write().map_err(|error| files::cannot_write(share, &error))
+    write().map_err(files::write_problem(share))
 }
 
 /// Does the same for the package that provides `mdevctl`, with all its verbs on one page.
@@ -67,5 +67,5 @@ pub fn for_mdevctl(share: &Path) -> Result<(), Problem> {
     vgpuctl_mdevctl::commands()
         .into_iter()
         .try_for_each(write)
-        .map_err(|error| files::cannot_write(share, &error))
+        .map_err(files::write_problem(share))
 }

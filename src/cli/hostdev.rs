@@ -1,7 +1,6 @@
 //! The `hostdev` verb.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::ReconcileRequest;
 use vgpuctl_core::model::{DeviceRef, DeviceUse, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::hostdev_xml;
 
@@ -10,7 +9,7 @@ use super::output::VerbOutput;
 use super::status::users;
 
 pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, Problem> {
-    let (_, report) = context.look(&ReconcileRequest::default());
+    let (_, report) = context.observe();
     let mut candidates: Vec<(DeviceRef, DeviceUse)> = Vec::new();
     for gpu_report in &report.gpus {
         let Some(gpu) = &gpu_report.observed.gpu else {

@@ -53,15 +53,20 @@ struct VerbContext {
 }
 
 impl VerbContext {
-    fn look(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
+    fn plan(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
         let config = self.source.load();
         let report = reconcile::run(&self.host, &config, request, &|_| {});
         (config, report)
     }
 
+    /// Observes every GPU, and changes nothing.
+    fn observe(&self) -> (Config, ReconcileReport) {
+        self.plan(&ReconcileRequest::default())
+    }
+
     /// Observes the host, and also reports what `apply` would do to Nova's files.
-    fn look_ahead(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
-        let (config, mut report) = self.look(request);
+    fn plan_with_nova_files(&self, request: &ReconcileRequest) -> (Config, ReconcileReport) {
+        let (config, mut report) = self.plan(request);
         file_sync::plan_files(&self.host, &config, &mut report);
         (config, report)
     }

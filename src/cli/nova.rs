@@ -1,7 +1,7 @@
 //! The `inventory` and `nova` verbs.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{ReconcileReport, ReconcileRequest};
+use vgpuctl_agent::reconcile::ReconcileReport;
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind, comma_separated};
 use vgpuctl_nova::{
@@ -27,7 +27,7 @@ fn observe(
     options: NovaOptions,
     layout_source: NovaLayoutChoice,
 ) -> NovaHostView {
-    let (config, report) = context.look(&ReconcileRequest::default());
+    let (config, report) = context.observe();
     let mut settings = config.settings.nova.unwrap_or_default();
     settings.node = options.node.or(settings.node);
     settings.release = options.nova_release.or(settings.release);

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use vgpuctl_agent::reconcile::ReconcileRequest;
 use vgpuctl_core::model::{
     DeviceRef, PciAddress, Problem, ProblemCode, ProblemKind, comma_separated, plural,
 };
@@ -339,7 +338,7 @@ fn start_process(state: &mut SimState, options: &SimProcessOptions) -> Result<()
 }
 
 pub fn snapshot(context: &VerbContext, dir: &Path) -> Result<VerbOutput, Problem> {
-    let (_, report) = context.look(&ReconcileRequest::default());
+    let (_, report) = context.observe();
     let gpus: Vec<_> = report
         .gpus
         .iter()

@@ -18,7 +18,7 @@ pub fn status(context: &VerbContext, check: bool, gpus: Vec<PciAddress>) -> Verb
         gpus,
         ..ReconcileRequest::default()
     };
-    let (config, mut report) = context.look_ahead(&request);
+    let (config, mut report) = context.plan_with_nova_files(&request);
     if check {
         report
             .problems
@@ -119,14 +119,17 @@ fn modes(gpu: &ObservedGpu) -> String {
         || "no driver".to_owned(),
         |driver| format!("driver {driver}"),
     );
+    let scheduler = if gpu.vgpus.is_empty() {
+        None
+    } else {
+        gpu.scheduler
+    };
     let parts = [
         Some(driver),
         (!gpu.vfs.is_empty()).then(|| plural(gpu.vfs.len(), "VF")),
         gpu.mig_mode.then(|| "MIG".to_owned()),
         gpu.mixed_size.then(|| "mixed sizes".to_owned()),
-        gpu.scheduler
-            .filter(|_| !gpu.vgpus.is_empty())
-            .map(|scheduler| scheduler.to_string()),
+        scheduler.map(|scheduler| scheduler.to_string()),
     ];
     comma_separated(parts.into_iter().flatten())
 }

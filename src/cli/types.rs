@@ -18,11 +18,7 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
         ..ReconcileRequest::default()
     };
     let report = reconcile::run(&context.host, &Config::default(), &request, &|_| {});
-    let gpus: Vec<&ObservedGpu> = report
-        .gpus
-        .iter()
-        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
-        .collect();
+    let gpus: Vec<&ObservedGpu> = report.observed_gpus().collect();
     let mut problems: Vec<_> = report
         .problems
         .iter()

@@ -338,12 +338,7 @@ impl GaugeSamples {
         let Some(gpu) = &gpu_report.observed.gpu else {
             return;
         };
-        if let Some(percent) = gpu_report
-            .observed
-            .load
-            .as_ref()
-            .and_then(|load| load.percent)
-        {
+        if let Some(percent) = gpu_report.load_percent() {
             self.add(GPU_USE, &labels, &[], ratio(percent));
         }
         self.add_types(&address, gpu_report, gpu);

@@ -173,8 +173,7 @@ fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Re
 /// Takes the daemon's lock. No daemon starts while the result is kept.
 pub fn claim_host(host: &Host) -> Result<File, Problem> {
     let path = host.root.run_path(paths::DAEMON_LOCK);
-    let file =
-        files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
+    let file = files::open_lock(&path, 0o600).map_err(files::write_problem(&path))?;
     let message = "a vgpuctl daemon is already running on this host";
     let already_running = |_| {
         Problem::failed(

@@ -5,6 +5,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{DeviceRef, DeviceUseState, ProgressEvent};
 use vgpuctl_sim::{DriverBranch, GuestDeviceNaming, SimDriverInterface};
 
+use crate::external_changes::remove_vgpu_as_operator;
 use crate::{SimTestRig, error_codes, expect_problem, first_gpu, gpu_config, second_gpu};
 
 pub const HALVES: &str = "vgpus = { A100D-40C = 2 }";
@@ -427,7 +428,7 @@ fn a_vgpu_that_proxmox_has_just_made_is_neither_removed_nor_restored() {
         // The VM has stopped, and Proxmox has removed its vGPU.
         rig.write_file(reservations, "0000:17:00.6 105 pid:77\n");
         let device = rig.devices(first_gpu())[0];
-        assert!(rig.edit_sim(|state| state.remove_vgpu_as_operator(device)));
+        assert!(rig.edit_sim(|state| remove_vgpu_as_operator(state, device)));
         rig.assert_unchanged(&gpu_config(NO_VGPUS));
     }
 }

@@ -12,6 +12,7 @@ mod config;
 mod definition_forms;
 mod drift_repair;
 mod driver_quirks;
+mod external_changes;
 mod failed_runs;
 mod field_reports;
 mod health;

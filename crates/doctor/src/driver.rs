@@ -138,13 +138,10 @@ pub fn driver(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
 }
 
 pub fn services(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
-    if !context.nvidia_gpus().any(|gpu| {
-        gpu.is_driver_loaded
-            && gpu
-                .catalogue
-                .as_ref()
-                .is_some_and(|catalogue| catalogue.vgpu_host)
-    }) {
+    if !context
+        .nvidia_gpus()
+        .any(|gpu| gpu.is_driver_loaded && gpu.has_vgpu_driver())
+    {
         return DoctorCheckResult::skipped("no GPU has the vGPU host driver");
     }
     let next_step = "run `systemctl enable --now nvidia-vgpud nvidia-vgpu-mgr`; their journals say why they stop";

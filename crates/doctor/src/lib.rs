@@ -133,11 +133,7 @@ impl DoctorCheckContext<'_> {
 
     /// Returns the NVIDIA GPUs whose vGPUs sit on VFs.
     fn sriov_gpus(&self) -> impl Iterator<Item = &ObservedGpu> {
-        self.nvidia_gpus().filter(|gpu| {
-            gpu.catalogue
-                .as_ref()
-                .is_some_and(|catalogue| catalogue.sriov)
-        })
+        self.nvidia_gpus().filter(|gpu| gpu.needs_vfs())
     }
 
     fn problems<'a>(&'a self, codes: &'a [ProblemCode]) -> impl Iterator<Item = &'a Problem> {

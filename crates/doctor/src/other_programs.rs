@@ -113,14 +113,9 @@ pub fn libvirt(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
             "libvirt has {program} and an /etc/mdevctl.d of its own, so it sees only the mdevs that exist"
         ));
     }
-    let corrupt = listing
-        .problems
-        .into_iter()
-        .filter(|problem| !problem.message.contains("Permission denied"))
-        .map(|problem| problem.message);
     DoctorCheckResult::if_any(
         DoctorCheckStatus::Failed,
-        corrupt,
+        listing.corrupt,
         "mend or delete it: one such file hides every definition from libvirt",
     )
     .unwrap_or_else(|| {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use derive_more::Display;
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
@@ -16,12 +17,15 @@ const TOO_LARGE_REMEDY: &str =
 /// A file's name and content, or the reason why it cannot be read.
 type FileReadResult = Result<(String, Vec<u8>), Problem>;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Display)]
 pub enum ConfigSource {
     /// The files `config.toml` and `config.d/*.toml` in this directory, of which there may be none.
+    #[display("{}", _0.display())]
     Standard(PathBuf),
     /// A file or directory named on the command line.
+    #[display("{}", _0.display())]
     Named(PathBuf),
+    #[display("<stdin>")]
     Stdin,
 }
 
@@ -83,15 +87,6 @@ impl ConfigSource {
         match self.paths() {
             Ok(paths) => Box::new(paths.into_iter().map(read)),
             Err(problem) => Box::new(std::iter::once(Err(problem))),
-        }
-    }
-}
-
-impl std::fmt::Display for ConfigSource {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Standard(path) | Self::Named(path) => path.display().fmt(f),
-            Self::Stdin => f.write_str("<stdin>"),
         }
     }
 }

@@ -95,7 +95,7 @@ pub fn create_mount_source(
         }
         files::replace(&path, text.as_bytes())
     };
-    create().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
+    create().map_err(files::write_problem(&path))?;
     Ok(dir)
 }
 
@@ -295,7 +295,7 @@ pub fn scan(host: &Host) -> ContainerScan {
             let memory_cap_bytes =
                 group.and_then(|group| cgroup::memory_cap(host, &group, mount.gpu));
             containers.push(ShareContainer {
-                mount: mount,
+                mount,
                 id,
                 pids: pids.clone(),
                 memory_cap_bytes,

@@ -23,7 +23,7 @@ const MAX_DEFINITIONS: usize = 4096;
 
 /// The JSON in the file of an mdevctl definition.
 #[derive(Deserialize, Serialize)]
-#[serde(expecting = "struct Content")]
+#[serde(expecting = "an mdevctl definition")]
 struct MdevctlDefinitionJson {
     mdev_type: VgpuTypeId,
     start: String,
@@ -62,6 +62,8 @@ pub struct MdevctlListing {
     pub defined: Vec<MdevctlDefinition>,
     /// Each file that cannot be read has a warning here. One bad file hides no other.
     pub problems: Vec<Problem>,
+    /// These are the warnings' messages for the files that root cannot read either.
+    pub corrupt: Vec<String>,
     /// The parents that were skipped for having too many definitions.
     pub overfull: Vec<PciAddress>,
 }
@@ -90,6 +92,7 @@ fn read_in(
 ) -> MdevctlListing {
     let mut defined = Vec::new();
     let mut problems = Vec::new();
+    let mut corrupt = Vec::new();
     let mut overfull = Vec::new();
     let mut warn = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
@@ -102,9 +105,13 @@ fn read_in(
                 "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host"
             }
         };
+        let message = format!("cannot read {}: {error}", path.display());
+        if error.kind() != io::ErrorKind::PermissionDenied {
+            corrupt.push(message.clone());
+        }
         problems.push(Problem::warning(
             ProblemCode::MdevctlUnreadable,
-            format!("cannot read {}: {error}", path.display()),
+            message,
             remedy,
         ));
     };
@@ -150,6 +157,7 @@ fn read_in(
     MdevctlListing {
         defined,
         problems,
+        corrupt,
         overfull,
     }
 }
@@ -225,8 +233,7 @@ pub fn write_text(
     let [path, aside] =
         [DIR, paths::MDEVCTL_ASIDE].map(|base_dir| path(root, base_dir, parent, uuid));
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
-    files::replace_from(&root.path(DIR), &path, text)
-        .map_err(|error| files::cannot_write(&path, &error))?;
+    files::replace_from(&root.path(DIR), &path, text).map_err(files::write_problem(&path))?;
     remove(&aside)
 }
 
@@ -263,10 +270,10 @@ pub fn set_aside(root: &HostRoot, parent: PciAddress, uuid: Uuid) -> Result<bool
     let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else {
         return Ok(false);
     };
-    files::replace(&aside, &bytes).map_err(|error| files::cannot_write(&aside, &error))?;
+    files::replace(&aside, &bytes).map_err(files::write_problem(&aside))?;
     remove(&path).map(|()| true)
 }
 
 fn remove(path: &Path) -> Result<(), Problem> {
-    files::remove(path).map_err(|error| files::cannot_write(path, &error))
+    files::remove(path).map_err(files::write_problem(path))
 }

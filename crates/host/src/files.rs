@@ -131,7 +131,7 @@ pub fn move_aside(path: &Path, ending: &str) -> Result<PathBuf, Problem> {
     let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
     disk::rename(path, &aside)
         .and_then(|()| sync_dir(parent_dir(path)))
-        .map_err(|error| cannot_write(path, &error))?;
+        .map_err(write_problem(path))?;
     Ok(aside)
 }
 
@@ -157,6 +157,11 @@ pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
         .open(path)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     Ok(file)
+}
+
+/// Gives [`cannot_write`] in the form that `map_err` takes.
+pub fn write_problem(path: &Path) -> impl Fn(io::Error) -> Problem {
+    |error| cannot_write(path, &error)
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> Problem {

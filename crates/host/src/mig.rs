@@ -202,13 +202,13 @@ pub fn destroy(context: &StepExecutionContext<'_>, target: &MigInstance) -> Resu
         let started = active
             .iter()
             .find(|id| vgpu::mdev_uuid(&*nvml, **id) == other.uuid && other.uuid.is_some());
-        let may_be_on_it = match vgpu::gpu_instance_id(context.host, &*nvml, &other, started) {
-            Some(id) => id == live.id,
-            None => {
+        let may_be_on_it =
+            if let Some(id) = vgpu::gpu_instance_id(context.host, &*nvml, &other, started) {
+                id == live.id
+            } else {
                 let number = other.type_id.nvidia_number();
                 number.and_then(|number| nvml.type_gpu_instance_profile(number).ok()) == profile
-            }
-        };
+            };
         if may_be_on_it {
             return Err(context.changed_meanwhile(other.parent));
         }

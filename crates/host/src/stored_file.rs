@@ -294,7 +294,7 @@ impl<'a> StoredFile<'a> {
         let _lock = lock_state(self.root);
         let version = self.next_version(Some(text.to_owned()));
         self.write_version(&self.path, &version)
-            .map_err(|error| files::cannot_write(&self.path, &error))?;
+            .map_err(files::write_problem(&self.path))?;
         for copy in &self.copies {
             _ = self.write_version(copy, &version);
         }
@@ -313,7 +313,7 @@ impl<'a> StoredFile<'a> {
             let removed = self
                 .write_version(path, &tombstone)
                 .or_else(|_| files::remove(path));
-            removed.map_err(|error| files::cannot_write(path, &error))?;
+            removed.map_err(files::write_problem(path))?;
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
 //! The version of a driver or a program.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// Versions are ordered by age. For NVIDIA's driver, `major` is the branch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[display("{major}.{minor}.{patch}")]
 pub struct SoftwareVersion {
     pub major: u32,
     pub minor: u32,
@@ -33,11 +34,5 @@ impl FromStr for SoftwareVersion {
             Ok(&[major, minor, patch]) => Ok(Self::new(major, minor, patch)),
             _ => Err(format!("{text:?} is not a version such as 10.0.0")),
         }
-    }
-}
-
-impl fmt::Display for SoftwareVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.major, self.minor, self.patch)
     }
 }

@@ -153,12 +153,10 @@ impl WorkerActivityMarker {
             fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
             Ok(file)
         };
-        let file: File =
-            lock_marker().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
+        let file: File = lock_marker().map_err(files::write_problem(&path))?;
         let result = work();
         // Closing would not do: something that a child left running may share the descriptor.
-        file.unlock()
-            .map_err(|error| files::cannot_write(&path, &error))?;
+        file.unlock().map_err(files::write_problem(&path))?;
         Ok(result)
     }
 }

@@ -82,10 +82,13 @@ fn section(
     }
     let head = format!("[[vgpu_definitions]]\npci_address = \"{}\"\n", gpu.address);
     let is_described = gpu.nvml_unavailable.is_none() && !gpu.lacks_types();
-    let (true, Some(catalogue)) = (is_described, &gpu.catalogue) else {
-        return format!(
-            "{title} has no driver that answers. Run `vgpuctl doctor`, and then `vgpuctl init` as root.\n"
-        );
+    let catalogue = match &gpu.catalogue {
+        Some(catalogue) if is_described => catalogue,
+        _ => {
+            return format!(
+                "{title} has no driver that answers. Run `vgpuctl doctor`, and then `vgpuctl init` as root.\n"
+            );
+        }
     };
     if gpu.cuda.is_some() {
         for_containers.push(gpu.address);

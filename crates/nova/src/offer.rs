@@ -330,9 +330,8 @@ fn group_into_offers(
 /// so that is no error.
 pub fn unknown_type_warnings(report: &ReconcileReport, settings: &NovaSettings) -> Vec<Problem> {
     let catalogues = report
-        .gpus
-        .iter()
-        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
+        .observed_gpus()
+        .filter_map(|gpu| gpu.catalogue.as_ref());
     let types: Vec<&VgpuType> = catalogues.flat_map(|catalogue| &catalogue.types).collect();
     let named = settings
         .classes

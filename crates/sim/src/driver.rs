@@ -35,11 +35,7 @@ fn used_fraction(card: &SimCardModel, gpu: &SimGpu) -> f64 {
 
 impl SimState {
     /// Returns the interface through which a PCI function offers vGPUs at this moment, if any.
-    pub(super) fn offered_interface(
-        &self,
-        gpu: &SimGpu,
-        vf: Option<u16>,
-    ) -> Option<SimDriverInterface> {
+    pub fn offered_interface(&self, gpu: &SimGpu, vf: Option<u16>) -> Option<SimDriverInterface> {
         let card = self.card(gpu);
         if !card.id.is_nvidia() {
             return (gpu.driver.as_deref() == Some(default_driver(card)) && !card.types.is_empty())
@@ -174,7 +170,7 @@ impl SimState {
 
     /// Returns the count in `available_instances`. In mixed-size mode the count is too low, as the
     /// real one is.
-    pub(super) fn available_instances(
+    pub fn available_instances(
         &self,
         gpu: &SimGpu,
         vf: Option<u16>,
@@ -195,7 +191,7 @@ impl SimState {
         }
     }
 
-    pub(super) fn create_vgpu(
+    pub fn create_vgpu(
         &mut self,
         parent: PciAddress,
         dir: &str,
@@ -245,7 +241,7 @@ impl SimState {
     }
 
     /// Removes a vGPU. Like the kernel, the call does not refuse a held device, but hangs.
-    pub(super) fn remove_vgpu(&mut self, device: DeviceRef) -> SysfsWriteResult {
+    pub fn remove_vgpu(&mut self, device: DeviceRef) -> SysfsWriteResult {
         let Some((address, vgpu)) = self.find_vgpu(device) else {
             return refuse(Errno::ENOENT);
         };
@@ -285,7 +281,7 @@ impl SimState {
         held
     }
 
-    pub(super) fn devices_of(&self, address: PciAddress) -> Vec<DeviceRef> {
+    pub fn devices_of(&self, address: PciAddress) -> Vec<DeviceRef> {
         self.gpus
             .get(&address)
             .into_iter()

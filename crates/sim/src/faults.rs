@@ -56,7 +56,7 @@ pub struct InjectedFault {
 }
 
 /// The reason why an operation on the simulated driver had no effect.
-pub(super) enum SimDriverError<E> {
+pub enum SimDriverError<E> {
     /// The driver refused the operation with this error.
     Refused(E),
     Failed,

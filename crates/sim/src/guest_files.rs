@@ -81,7 +81,7 @@ impl SimState {
                 Some(text) => files::replace(&path, text.as_bytes()),
                 None => files::remove(&path),
             };
-            written.map_err(|error| files::cannot_write(&path, &error))?;
+            written.map_err(files::write_problem(&path))?;
         }
         Ok(())
     }
@@ -101,7 +101,7 @@ impl SimState {
             domain_xml(name, guest)
         );
         let path = directory.join(format!("s{number}.xml"));
-        files::replace(&path, xml.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
+        files::replace(&path, xml.as_bytes()).map_err(files::write_problem(&path))
     }
 
     pub(super) fn require_mounted(&self) -> Result<(), Problem> {
@@ -149,8 +149,7 @@ fn move_mounts(
     for name in MOUNT_POINTS {
         let mount_point = root.path(name);
         let aside = root.path(UNMOUNTED).join(name.replace('/', "-"));
-        move_mount(&mount_point, &aside)
-            .map_err(|error| files::cannot_write(&mount_point, &error))?;
+        move_mount(&mount_point, &aside).map_err(files::write_problem(&mount_point))?;
     }
     Ok(())
 }

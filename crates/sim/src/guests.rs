@@ -324,8 +324,7 @@ impl SimHost {
             state.clock.note_boot(steady_time);
             Ok(())
         };
-        self.change(reboot)?
-            .map_err(|error| files::cannot_write(&run, &error))
+        self.change(reboot)?.map_err(files::write_problem(&run))
     }
 
     /// Takes the card at `from` out, and puts it in at `to`, or another model in its place. The host reboots.

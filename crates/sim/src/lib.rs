@@ -12,7 +12,7 @@ mod clock;
 mod containers;
 mod device_nodes;
 mod driver;
-mod external_changes;
+
 mod fabric;
 mod faults;
 mod guest_files;

@@ -8,7 +8,7 @@ use crate::state::{SimGpu, SimProcess, SimState, SimVgpu};
 const FIRST_MDEV_GROUP: u32 = 100_000;
 
 impl SimState {
-    pub(super) fn card(&self, gpu: &SimGpu) -> &SimCardModel {
+    pub fn card(&self, gpu: &SimGpu) -> &SimCardModel {
         &self.cards[&gpu.card]
     }
 
@@ -24,7 +24,7 @@ impl SimState {
         }
     }
 
-    pub(super) fn vf_address(&self, address: PciAddress, vf: u16) -> Option<PciAddress> {
+    pub fn vf_address(&self, address: PciAddress, vf: u16) -> Option<PciAddress> {
         let card = self.card(self.gpus.get(&address)?);
         address.offset(card.vf_offset + u32::from(vf) * card.vf_stride)
     }
@@ -78,7 +78,7 @@ impl SimState {
     }
 
     /// Returns the number of the device's file in `/dev/vfio`, if it has one.
-    pub(super) fn group_of(&self, device: DeviceRef) -> Option<u32> {
+    pub fn group_of(&self, device: DeviceRef) -> Option<u32> {
         match device {
             DeviceRef::Pci(function) if self.locate_function(function)?.2.is_none() => self
                 .gpus
@@ -134,5 +134,11 @@ impl SimState {
 
     pub(super) fn is_driver_loaded(&self) -> bool {
         self.driver_in.is_zero() && self.gpus.values().any(|gpu| self.card(gpu).id.is_nvidia())
+    }
+
+    /// Returns the PCI function that a vGPU is on.
+    pub fn vgpu_parent(&self, device: DeviceRef) -> Option<PciAddress> {
+        self.find_vgpu(device)
+            .map(|(address, vgpu)| self.parent_of(address, vgpu))
     }
 }

@@ -50,7 +50,7 @@ pub enum NvidiaDrmState {
 
 pub(super) fn write_file(root: &HostRoot, path: &str, text: &str) -> Result<(), Problem> {
     let path = root.path(path);
-    files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
+    files::replace(&path, text.as_bytes()).map_err(files::write_problem(&path))
 }
 
 impl SimState {
@@ -181,6 +181,6 @@ impl SimState {
         write_file(root, &capabilities_path, &capabilities)?;
         let link = root.path(&format!("{prefix}/usr/lib64/libvirt.so.0"));
         let linked = files::remove(&link).and_then(|()| std::os::unix::fs::symlink(library, &link));
-        linked.map_err(|error| files::cannot_write(&link, &error))
+        linked.map_err(files::write_problem(&link))
     }
 }

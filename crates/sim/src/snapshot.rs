@@ -36,13 +36,7 @@ pub fn snapshot(
     let major = version
         .split_whitespace()
         .find_map(|word| word.split_once('.')?.0.parse::<u32>().ok());
-    let is_vgpu_host = |gpu: &&ObservedGpu| {
-        gpu.id.is_nvidia()
-            && gpu
-                .catalogue
-                .as_ref()
-                .is_some_and(|catalogue| catalogue.vgpu_host)
-    };
+    let is_vgpu_host = |gpu: &&ObservedGpu| gpu.id.is_nvidia() && gpu.has_vgpu_driver();
     let vgpu_hosts = || gpus.iter().filter(is_vgpu_host);
     let flavour = if vgpu_hosts().any(|gpu| gpu.interface == VgpuInterface::Vfio) {
         SimDriverInterface::Vfio

@@ -406,7 +406,7 @@ impl SimState {
         })
     }
 
-    pub(super) fn log_change(&mut self, line: String) {
+    pub fn log_change(&mut self, line: String) {
         if self.log.len() >= MAX_LOG_LINES {
             self.log.remove(0);
         }

@@ -70,7 +70,7 @@ impl SimStateFile {
             storage.save(state)?;
             Ok(storage)
         };
-        make().map_err(|error: io::Error| files::cannot_write(&path, &error))
+        make().map_err(files::write_problem(&path))
     }
 
     pub fn open(root: &HostRoot) -> Result<(Self, SimState), Problem> {
@@ -170,6 +170,6 @@ impl SimStateFile {
         self.lock
             .unlock()
             .and(result)
-            .map_err(|error| files::cannot_write(&self.path, &error))
+            .map_err(files::write_problem(&self.path))
     }
 }

@@ -30,13 +30,7 @@ pub fn as_json(report: &ReconcileReport, overview: &PoolOverview) -> Value {
     status["shares"] = json!(overview.shares);
     for (index, gpu_report) in report.gpus.iter().enumerate() {
         let gpu = &mut status["gpus"][index];
-        gpu["utilization_percent"] = json!(
-            gpu_report
-                .observed
-                .load
-                .as_ref()
-                .and_then(|load| load.percent)
-        );
+        gpu["utilization_percent"] = json!(gpu_report.load_percent());
         for (index, (live, usage)) in gpu_report.vgpus().enumerate() {
             let vgpu = &mut gpu["vgpus"][index];
             let load = load_of(gpu_report, live, usage);
@@ -92,12 +86,7 @@ fn gpu_text(gpu_report: &GpuReconcileReport, report: &ReconcileReport, width: u6
         gpu_report.model.as_deref(),
         Some(state),
     );
-    if let Some(percent) = gpu_report
-        .observed
-        .load
-        .as_ref()
-        .and_then(|load| load.percent)
-    {
+    if let Some(percent) = gpu_report.load_percent() {
         text += &format!("  {}", bar(percent));
     }
     text += "\n";

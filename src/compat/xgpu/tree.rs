@@ -102,12 +102,7 @@ pub fn build(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
                 ("utilization_line", "100".into()),
             ],
         );
-        if let Some(percent) = gpu_report
-            .observed
-            .load
-            .as_ref()
-            .and_then(|load| load.percent)
-        {
+        if let Some(percent) = gpu_report.load_percent() {
             put(&dir, &[("utilization_rate", percent.to_string())]);
         }
         for (partition, terms, _) in gpu_shares {

@@ -156,7 +156,7 @@ impl DaemonAccessForPools for DaemonEngine {
         // In the middle of a `reset`, every device would seem to have vanished.
         let _lock =
             reconcile::take_writer_lock(&self.host, &|event| self.systemd.progress(&event))?;
-        DaemonEngine::observe(self);
+        Self::observe(self);
         self.expect_progress();
         Ok(self.documents.snapshots.snapshot().report.clone())
     }

@@ -25,7 +25,7 @@ pub fn bind(root: &HostRoot) -> Result<UnixListener, Problem> {
         let listener = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o666)).map(|()| listener)
     };
-    bind().map_err(|error| files::cannot_write(&root.run_path(paths::SOCKET), &error))
+    bind().map_err(files::write_problem(&root.run_path(paths::SOCKET)))
 }
 
 pub async fn serve(listener: UnixListener, api: Arc<HttpServerState>) {

@@ -16,6 +16,9 @@ use vgpuctl_sim::{GuestDeviceNaming, InjectedFault, SimHost, SimProcess, SimStat
 
 use super::disk::SimulatedDisk;
 use super::events::{BootFault, Crash, ExternalAction, HostFault, Interruption, InterruptionPoint};
+use crate::external_changes::{
+    assignable_devices, create_mdev_as_nova, destroy_instance_as_operator, remove_vgpu_as_operator,
+};
 
 /// The guests, Nova, the operator and the disk around the daemon, and the interruptions that they have scheduled.
 pub struct HostEnvironment {
@@ -183,7 +186,7 @@ impl HostEnvironment {
     }
 
     fn pick_device(&self, state: &SimState, gpu: usize, pick: usize) -> Option<DeviceRef> {
-        let devices = state.assignable_devices(self.gpus[gpu]);
+        let devices = assignable_devices(state, self.gpus[gpu]);
         let device = *devices.iter().rev().nth(pick.checked_rem(devices.len())?)?;
         if Some(device) == self.newest_nova_mdev || state.gpus[&self.gpus[gpu]].hung.is_some() {
             return None;
@@ -269,7 +272,8 @@ impl HostEnvironment {
                 });
             }
             ExternalAction::NovaCreates { gpu, pick } => {
-                let device = state.create_mdev_as_nova(
+                let device = create_mdev_as_nova(
+                    state,
                     self.gpus[gpu],
                     pick,
                     Uuid::from_u128(self.action_count.into()),
@@ -284,7 +288,7 @@ impl HostEnvironment {
             }
             ExternalAction::RemoveVgpu { gpu, pick } => {
                 let device = self.pick_device(state, gpu, pick)?;
-                if state.remove_vgpu_as_operator(device) {
+                if remove_vgpu_as_operator(state, device) {
                     state.log.last_mut()?.insert_str(0, "* ");
                 }
             }
@@ -320,7 +324,7 @@ impl HostEnvironment {
                 state.log.push(format!("* container {name} ends"));
             }
             ExternalAction::DestroyInstance { gpu, pick } => {
-                state.destroy_instance_as_operator(self.gpus[gpu], pick)?
+                destroy_instance_as_operator(state, self.gpus[gpu], pick)?
             }
             ExternalAction::BreakMps => state.break_mps(),
             ExternalAction::ReloadDriver => {

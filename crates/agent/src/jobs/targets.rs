@@ -42,7 +42,7 @@ impl JobTargetGpuFinder<'_> {
         goal: JobGoal,
         names: Option<&[String]>,
     ) -> Result<Vec<PciAddress>, Vec<Problem>> {
-        self.check_host().map_err(|problem| vec![problem])?;
+        self.check_host()?;
         let mut gpus = Vec::new();
         let mut problems = Vec::new();
         for name in names.unwrap_or_default() {
@@ -63,9 +63,7 @@ impl JobTargetGpuFinder<'_> {
             };
             let capable: Vec<&ObservedGpu> = self
                 .report
-                .gpus
-                .iter()
-                .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
+                .observed_gpus()
                 .filter(|gpu| gpu.can_be_partitioned())
                 .filter(is_capable)
                 .collect();

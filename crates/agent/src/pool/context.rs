@@ -117,11 +117,7 @@ impl PoolHostContext {
 
     /// Gives the GPUs in the order in which nvidia-smi numbers them.
     pub fn gpus_by_index(&self) -> impl Iterator<Item = &ObservedGpu> {
-        let all = self
-            .report
-            .gpus
-            .iter()
-            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref());
+        let all = self.report.observed_gpus();
         all.filter(|gpu| gpu.is_on_required_driver())
     }
 

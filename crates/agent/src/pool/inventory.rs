@@ -37,7 +37,7 @@ impl PoolRequest {
             id: self.id,
             owner: self.owner.id.as_str().into(),
             priority: self.terms.priority,
-            demand: demand,
+            demand,
             quota_amount: weight,
             duration: self.terms.duration,
             may_evict: self.may_evict_in(pool),

@@ -116,9 +116,7 @@ pub fn release_parts(
     // With the vGPU host driver nothing but a vGPU can use an instance, and each of those protects
     // its own.
     let is_ours = |live: &&LiveMigInstance| {
-        gpu.catalogue
-            .as_ref()
-            .is_some_and(|catalogue| catalogue.vgpu_host)
+        gpu.has_vgpu_driver()
             || state
                 .devices_on(gpu.address)
                 .any(|device| is_same_instance(live, device))

@@ -55,23 +55,22 @@ pub fn create(
     user: &AuthenticatedUser,
     spec: &PartitionSpec,
 ) -> Result<(), Vec<Problem>> {
-    let check = || {
-        check_running(context)?;
-        let size = match &spec.devices {
-            RequestedDevices::Matching(device_spec) => device_spec.size,
-            RequestedDevices::Named(all) => u32::try_from(all.len()).unwrap_or(u32::MAX),
-        };
-        check_size(size)?;
-        if size.checked_rem(spec.groups) != Some(0) {
-            return Err(bad_value(
-                format!("{size} devices make no {} equal groups", spec.groups),
-                "use a number of groups that divides them",
-            ));
-        }
-        pools_for_new(state, context, now, user, spec.pool.as_ref(), &spec.name)
+    check_running(context)?;
+    let size = match &spec.devices {
+        RequestedDevices::Matching(device_spec) => device_spec.size,
+        RequestedDevices::Named(all) => u32::try_from(all.len()).unwrap_or(u32::MAX),
     };
+    check_size(size)?;
+    if size.checked_rem(spec.groups) != Some(0) {
+        return Err(bad_value(
+            format!("{size} devices make no {} equal groups", spec.groups),
+            "use a number of groups that divides them",
+        )
+        .into());
+    }
+    let pools = pools_for_new(state, context, now, user, spec.pool.as_ref(), &spec.name)?;
     let mut refusals = Vec::new();
-    for pool in check().map_err(|problem| vec![problem])? {
+    for pool in pools {
         let inventory = PoolInventory::of(pool, state, context);
         let mut allocator = DeviceAllocator::new(&inventory, now);
         let devices = match allocate_devices(&inventory, &mut allocator, now, user, &spec.devices) {
@@ -250,8 +249,8 @@ fn find_unused(
     user: &AuthenticatedUser,
     name: &ObjectName,
 ) -> Result<Partition, Vec<Problem>> {
-    let partition = find(state, user, name).map_err(|problem| vec![problem])?;
-    check_running(context).map_err(|problem| vec![problem])?;
+    let partition = find(state, user, name)?;
+    check_running(context)?;
     let blockers: Vec<Problem> = partition
         .devices
         .iter()
@@ -312,8 +311,7 @@ pub fn reset(
     relocatable: bool,
 ) -> Result<(), Vec<Problem>> {
     let mut partition = find_unused(state, context, usage, user, name)?;
-    user.pools_for(&context.pools, Some(&partition.pool))
-        .map_err(|problem| vec![problem])?;
+    user.pools_for(&context.pools, Some(&partition.pool))?;
     if let Some(device) = partition.devices.iter().find(|device| {
         matches!(
             context.availability(device.gpu),

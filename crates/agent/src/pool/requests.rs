@@ -77,9 +77,8 @@ impl RequestSpec {
         };
         let catalogues = context
             .report
-            .gpus
-            .iter()
-            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
+            .observed_gpus()
+            .filter_map(|gpu| gpu.catalogue.as_ref());
         let is_type = |text: &&String| {
             catalogues
                 .flat_map(|catalogue| &catalogue.types)
@@ -123,7 +122,7 @@ impl RequestSpec {
                 .ok_or_else(no_duration)?,
             idle_timeout: self
                 .idle_timeout
-                .or(template.and_then(|saved| saved.idle_timeout()))
+                .or(template.and_then(|template| template.idle_timeout()))
                 .filter(|time| !time.is_zero()),
             may_evict: self
                 .may_evict
@@ -200,16 +199,9 @@ pub fn submit(
     user: &AuthenticatedUser,
     spec: &RequestSpec,
 ) -> Result<u64, Vec<Problem>> {
-    let prepare = || {
-        check_running(context)?;
-        let (pool, device_spec, terms) = spec.complete(state, context)?;
-        Ok((
-            user.pools_for(&context.pools, pool.as_ref())?,
-            device_spec,
-            terms,
-        ))
-    };
-    let (pools, device_spec, terms) = prepare().map_err(|problem| vec![problem])?;
+    check_running(context)?;
+    let (pool, device_spec, terms) = spec.complete(state, context)?;
+    let pools = user.pools_for(&context.pools, pool.as_ref())?;
     let mut admitting = Vec::new();
     let mut refusals = Vec::new();
     for pool in pools {
@@ -275,17 +267,14 @@ pub fn set_priority(
     id: u64,
     priority: u32,
 ) -> Result<(), Vec<Problem>> {
-    let check = || {
-        let request = find(state, user, id)?;
-        check_priority(priority)?;
-        if !user.is_administrator && priority > request.terms.priority {
-            for pool in user.pools_for(&context.pools, Some(&request.pool))? {
-                check_priority_quota(pool, priority)?;
-            }
+    let mut request = find(state, user, id)?.clone();
+    check_priority(priority)?;
+    if !user.is_administrator && priority > request.terms.priority {
+        for pool in user.pools_for(&context.pools, Some(&request.pool))? {
+            check_priority_quota(pool, priority)?;
         }
-        Ok(request.clone())
-    };
-    let mut request = check().map_err(|problem| vec![problem])?;
+    }
+
     if request.phase != RequestState::Queued {
         return Err(wrong_state(
             format!("request {id} is {}", request.phase),
@@ -309,9 +298,7 @@ pub fn release(
     user: &AuthenticatedUser,
     id: u64,
 ) -> Result<(), Vec<Problem>> {
-    let mut request = find(state, user, id)
-        .map_err(|problem| vec![problem])?
-        .clone();
+    let mut request = find(state, user, id)?.clone();
     let is_by_owner = request.owner.id == user.owner.id;
     let stop_at = if is_by_owner {
         now

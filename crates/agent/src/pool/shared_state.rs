@@ -126,8 +126,7 @@ impl SharedPoolState {
         let edit = |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
             all_or_nothing(state, |state| edit(state, context, now))
         };
-        self.commit(WriteDurability::Lasting, edit)
-            .map_err(|problem| vec![problem])?
+        self.commit(WriteDurability::Lasting, edit)?
     }
 
     /// Makes the changes in order. They are on disk when this returns, or else have not been made.

@@ -288,11 +288,7 @@ fn under_vfio(report: &GpuReconcileReport) -> Option<&ObservedGpu> {
 }
 
 fn is_empty_vf(vf: PciAddress, reports: &[GpuReconcileReport]) -> bool {
-    let needs_type = |gpu: &&ObservedGpu| {
-        gpu.catalogue
-            .as_ref()
-            .is_some_and(|catalogue| catalogue.sriov)
-    };
+    let needs_type = |gpu: &&ObservedGpu| gpu.needs_vfs();
     reports
         .iter()
         .filter_map(under_vfio)

@@ -131,7 +131,7 @@ pub fn take_writer_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<F
         }
         Ok(file)
     };
-    take().map_err(|error| files::cannot_write(&path, &error))
+    take().map_err(files::write_problem(&path))
 }
 
 /// Reads who claims which device, and which devices have been busy lately, without asking a driver.
@@ -167,7 +167,7 @@ fn run_locked(
     } else {
         stored_file::find_damage(&host.root)
     };
-    let paused = pause::is_paused(host);
+    let paused = is_paused(host);
     if paused && writes {
         let mut report = ReconcileReport::of_problem(pause::refusal());
         report.problems.extend(file_problems);
@@ -182,6 +182,7 @@ fn run_locked(
         mut defined,
         problems: unreadable_definitions,
         overfull,
+        ..
     } = definitions::read_all(&host.root);
     defined.sort_by_key(|defined| defined.parent);
     problems.extend(unreadable_definitions);
@@ -246,7 +247,7 @@ fn run_locked(
         }
         boot_state::note_busy(host, &run.usage, &gpus);
     }
-    let cordoned = cordon::cordoned(host)
+    let cordoned = cordoned(host)
         .map_err(|problem| problems.push(problem))
         .unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
@@ -265,7 +266,7 @@ fn run_locked(
 }
 
 fn read_xids(host: &Host, gpus: &[ObservedGpu], problems: &mut Vec<Problem>) -> Vec<Xid> {
-    if !gpus.iter().any(|gpu| gpu.requires_a_driver()) {
+    if !gpus.iter().any(ObservedGpu::requires_a_driver) {
         return Vec::new();
     }
     xid::read(host).unwrap_or_else(|error| {

@@ -77,9 +77,7 @@ pub(super) fn load(
         location: ConfigLocation::default(),
         selector: GpuSelector::Address(gpu),
         hostname: None,
-        spec: read(root, gpu)
-            .map(to_spec)
-            .map_err(|problem| vec![problem]),
+        spec: read(root, gpu).map(to_spec).map_err(Vec::from),
     };
     gpus.map(|gpu| (gpu, definition(gpu))).collect()
 }

@@ -31,6 +31,13 @@ pub struct HostObservation {
 }
 
 impl ReconcileReport {
+    /// Lists the GPUs that could be observed.
+    pub fn observed_gpus(&self) -> impl Iterator<Item = &ObservedGpu> {
+        self.gpus
+            .iter()
+            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
+    }
+
     pub fn of_problem(problem: Problem) -> Self {
         Self {
             problems: vec![problem],
@@ -153,6 +160,10 @@ pub struct GpuObservation {
 }
 
 impl GpuReconcileReport {
+    pub fn load_percent(&self) -> Option<u32> {
+        self.observed.load.as_ref()?.percent
+    }
+
     pub fn new(pci_address: PciAddress, state: GpuState) -> Self {
         Self {
             pci_address,

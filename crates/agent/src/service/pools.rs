@@ -126,7 +126,7 @@ impl Service {
         let edit = move |state: &mut PoolState, _: &PoolHostContext, _: WallTime| {
             partitions::unquarantine(state, &user, device)
                 .map(|count| count as u64)
-                .map_err(|problem| vec![problem])
+                .map_err(Vec::from)
         };
         Ok(self.create(None, edit).await?.0 as usize)
     }

@@ -103,7 +103,7 @@ impl Service {
         let renewed = name.clone();
         let committed = self
             .commit(move |state, _, now| {
-                shares::renew(state, &caller, &renewed, now).map_err(|problem| vec![problem])
+                shares::renew(state, &caller, &renewed, now).map_err(Vec::from)
             })
             .await?;
         find_share(
@@ -126,7 +126,7 @@ impl Service {
                          context: &PoolHostContext,
                          usage: &HostDeviceUsers,
                          name: &ObjectName| {
-            shares::find(state, &user, name).map_err(|problem| vec![problem])?;
+            shares::find(state, &user, name)?;
             partitions::remove(state, context, usage, &user, name, force)
         };
         if self.commit_disruptive(name, edit).await?.completion

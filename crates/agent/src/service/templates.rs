@@ -27,7 +27,7 @@ impl Service {
         self.create(key, move |state, _, _| {
             templates::create(state, &user, template)
                 .map(|()| 0)
-                .map_err(|problem| vec![problem])
+                .map_err(Vec::from)
         })
         .await
         .map(drop)
@@ -38,11 +38,9 @@ impl Service {
         user: AuthenticatedUser,
         template: RequestTemplate,
     ) -> Result<(), ServiceError> {
-        self.commit(move |state, _, _| {
-            templates::update(state, &user, template).map_err(|problem| vec![problem])
-        })
-        .await
-        .map(drop)
+        self.commit(move |state, _, _| templates::update(state, &user, template).map_err(Vec::from))
+            .await
+            .map(drop)
     }
 
     pub async fn delete_template(
@@ -50,10 +48,8 @@ impl Service {
         user: AuthenticatedUser,
         name: ObjectName,
     ) -> Result<(), ServiceError> {
-        self.commit(move |state, _, _| {
-            templates::delete(state, &user, &name).map_err(|problem| vec![problem])
-        })
-        .await
-        .map(drop)
+        self.commit(move |state, _, _| templates::delete(state, &user, &name).map_err(Vec::from))
+            .await
+            .map(drop)
     }
 }

@@ -37,13 +37,13 @@ pub struct GpuCapacity {
 impl GpuCapacity {
     pub fn new(address: PciAddress, placeable: Arc<PlaceableTypes>, max_vgpus: u32) -> Self {
         Self {
-            address: address,
-            placeable: placeable,
+            address,
+            placeable,
             numa_node: None,
             is_closed: false,
             is_suspect: false,
             mig_mode: false,
-            max_vgpus: max_vgpus,
+            max_vgpus,
             occupied: Vec::new(),
         }
     }

@@ -198,7 +198,7 @@ impl PlaceableTypes {
             may_mix && catalogue.mixes_sizes && has_several_sizes && time_sliced.all(has_slots);
         Self {
             model: model.to_owned(),
-            types: types,
+            types,
             mixes_sizes,
             mixes_series: catalogue.mixes_series,
             representatives,
@@ -217,7 +217,7 @@ impl PlaceableTypes {
             .collect();
         Self {
             model: model.to_owned(),
-            types: types,
+            types,
             representatives,
             ..Self::default()
         }

@@ -48,8 +48,8 @@ fn place_one(
         let mut score_before = None;
         for start in gpu.possible_starts(type_index) {
             let placement = DevicePlacement {
-                gpu_index: gpu_index,
-                type_index: type_index,
+                gpu_index,
+                type_index,
                 start,
             };
             if !is_allowed(&placement) {

@@ -155,7 +155,7 @@ impl Config {
     fn add_file(&mut self, name: &str, bytes: &[u8]) {
         self.files.push(name.to_owned());
         self.digest = Uuid::new_v5(&self.digest, bytes);
-        let mut text = text::decode(bytes);
+        let mut text = decode(bytes);
         if DeTable::parse(&text).is_err() {
             text = repair_syntax(&text, ConfigSyntax::Toml);
         }

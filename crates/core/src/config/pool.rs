@@ -216,12 +216,7 @@ impl PoolConfig {
     }
 
     fn read_options<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
-        let type_ref = |reader: &mut ConfigReader<'a>, item| {
-            reader
-                .text(item)
-                .map(|text| reader.locate(item, VgpuTypeRef::new(&text)))
-        };
-        self.types = read_list(reader, keys, "types", type_ref).unwrap_or_default();
+        self.types = read_list(reader, keys, "types", ConfigReader::type_ref).unwrap_or_default();
         if let Some(item) = keys.get("types")
             && item
                 .value()

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// The address of a PCI function. It is displayed as sysfs spells it: `0000:17:00.4`.
@@ -93,17 +94,14 @@ impl FromStr for PciAddress {
 super::serde_as_text!(PciAddress);
 
 /// The N of a GPU's `virtfnN` link. It is not a PCI function number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 pub struct VfIndex(pub u16);
 
-impl fmt::Display for VfIndex {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// The PCI vendor and device ids of a card. They are displayed as `10de:20b5`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display("{vendor:04x}:{device:04x}")]
 pub struct PciDeviceId {
     pub vendor: u16,
     pub device: u16,
@@ -114,12 +112,6 @@ impl PciDeviceId {
 
     pub fn is_nvidia(self) -> bool {
         self.vendor == Self::NVIDIA
-    }
-}
-
-impl fmt::Display for PciDeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:04x}", self.vendor, self.device)
     }
 }
 

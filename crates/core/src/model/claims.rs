@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -88,11 +89,13 @@ impl fmt::Display for Claim {
 }
 
 /// The reason why some claims are not known. Every device counts as claimed meanwhile.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum UnknownClaimsReason {
     /// A file or directory cannot be read. The text has its path and the cause.
+    #[display("domains cannot be read: {_0}")]
     Unreadable(String),
     /// A directory that should exist is absent, or is not the one that was read before.
+    #[display("{directory}, where guests are defined, is gone or not mounted")]
     Missing {
         directory: String,
         /// The remedy is `None` if only the record says that the directory should exist.
@@ -115,20 +118,6 @@ impl UnknownClaimsReason {
                 let directory = shlex::try_quote(directory).unwrap_or_default();
                 format!(
                     "mount it, or if it is gone for good run `vgpuctl claims forget {directory}`"
-                )
-            }
-        }
-    }
-}
-
-impl fmt::Display for UnknownClaimsReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unreadable(cause) => write!(f, "domains cannot be read: {cause}"),
-            Self::Missing { directory, .. } => {
-                write!(
-                    f,
-                    "{directory}, where guests are defined, is gone or not mounted"
                 )
             }
         }

@@ -371,7 +371,7 @@ pub enum ProblemCode {
     /// Recorded vGPUs are absent, and left out of the Nova output. It fails `nova config` and `nova provider-config`,
     /// and is a difference in `nova check`.
     VgpusAbsent,
-    /// An mdev is absent, so its mdevctl definition was [taken from Nova's sight](nova.md#at-boot).
+    /// An mdev is absent, so its mdevctl definition was [moved to where Nova does not read it](nova.md#at-boot).
     DefinitionSetAside,
     /// `--planned` has to guess at the interface of a GPU that has never had VFs.
     InterfaceAssumed,

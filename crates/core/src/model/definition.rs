@@ -4,6 +4,7 @@ use super::{
     ConfigLocation, MigDeviceName, ObservedGpu, PciAddress, PciDeviceId, PoolLayout, Problem,
     VfIndex, VgpuParams, VgpuSchedulerSettings, VgpuSeries, VgpuTypeRef,
 };
+use derive_more::Display;
 
 /// A value, and where the config has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +17,8 @@ pub struct WithConfigLocation<T> {
 pub type LocatedCounts<T> = Vec<(WithConfigLocation<T>, u32)>;
 
 /// A shell-style pattern, matched in any case.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Display)]
+#[display("{written}")]
 pub struct Glob {
     /// The pattern is in lower case.
     pattern: glob::Pattern,
@@ -64,12 +66,6 @@ impl Glob {
 impl PartialEq for Glob {
     fn eq(&self, other: &Self) -> bool {
         self.pattern == other.pattern
-    }
-}
-
-impl std::fmt::Display for Glob {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.written)
     }
 }
 

@@ -89,6 +89,20 @@ pub struct BackendCapabilities {
 }
 
 impl ObservedGpu {
+    /// Says whether the GPU is known to run NVIDIA's vGPU host driver.
+    pub fn has_vgpu_driver(&self) -> bool {
+        self.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.vgpu_host)
+    }
+
+    /// Says whether the GPU's vGPUs are known to be made on virtual functions.
+    pub fn needs_vfs(&self) -> bool {
+        self.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.sriov)
+    }
+
     pub fn requires_a_driver(&self) -> bool {
         self.capabilities.required_driver.is_some()
     }
@@ -112,11 +126,7 @@ impl ObservedGpu {
 
     /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
     pub fn can_be_partitioned(&self) -> bool {
-        self.requires_a_driver()
-            || self
-                .catalogue
-                .as_ref()
-                .is_some_and(|catalogue| catalogue.vgpu_host)
+        self.requires_a_driver() || self.has_vgpu_driver()
     }
 
     /// Gives the GPU's vGPUs, then the GPU itself if it is passed through, then its MIG instances.
@@ -195,11 +205,7 @@ impl ObservedGpu {
 
     /// Says whether the GPU's vGPUs need VFs while it shows no SR-IOV capability.
     pub fn lacks_sriov(&self) -> bool {
-        let needs_vfs = self
-            .catalogue
-            .as_ref()
-            .is_some_and(|catalogue| catalogue.sriov);
-        needs_vfs && self.total_vfs == 0 && self.vfs.is_empty()
+        self.needs_vfs() && self.total_vfs == 0 && self.vfs.is_empty()
     }
 
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {

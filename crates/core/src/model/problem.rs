@@ -1,7 +1,6 @@
 //! What went wrong, where, and what to do about it.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -34,7 +33,8 @@ pub enum ProblemKind {
 }
 
 /// A piece of a config file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, Display)]
+#[display("{file}:{line}")]
 #[schema(as = Place)]
 pub struct ConfigLocation {
     pub file: String,
@@ -45,12 +45,6 @@ pub struct ConfigLocation {
     /// The `start` and `end` of the piece in `text`, in bytes.
     #[schema(value_type = std::collections::BTreeMap<String, usize>)]
     pub span: std::ops::Range<usize>,
-}
-
-impl fmt::Display for ConfigLocation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, ToSchema)]
@@ -163,5 +157,11 @@ impl Problem {
 
     pub fn is_error(&self) -> bool {
         self.kind != ProblemKind::Warning
+    }
+}
+
+impl From<Problem> for Vec<Problem> {
+    fn from(problem: Problem) -> Self {
+        vec![problem]
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use uuid::Uuid;
@@ -20,7 +21,9 @@ use super::{HostProcess, PciAddress, Problem, ProblemCode};
     Deserialize,
     strum::IntoStaticStr,
     strum::VariantArray,
+    Display,
 )]
+#[display("{} ({})", *self as u32, self.name())]
 #[strum(serialize_all = "kebab-case")]
 #[serde(try_from = "u32", into = "u32")]
 pub enum SharePolicy {
@@ -53,12 +56,6 @@ impl SharePolicy {
             message,
             format!("the nearest that they can is policy {nearest}"),
         ))
-    }
-}
-
-impl fmt::Display for SharePolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", *self as u32, self.name())
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -14,7 +15,7 @@ use super::{
 };
 
 /// A device as a domain names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(untagged)]
 pub enum DeviceRef {
     Mdev(Uuid),
@@ -30,15 +31,6 @@ impl std::str::FromStr for DeviceRef {
             .map(Self::Mdev)
             .or_else(|_| text.parse().map(Self::Pci))
             .map_err(neither)
-    }
-}
-
-impl fmt::Display for DeviceRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Mdev(uuid) => uuid.fmt(f),
-            Self::Pci(address) => address.fmt(f),
-        }
     }
 }
 

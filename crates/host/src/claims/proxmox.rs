@@ -255,17 +255,16 @@ impl ProxmoxVm<'_> {
 
     /// A mapping that this node lacks gives no function, since the VM cannot start here.
     fn functions_of(&self, entry: &str) -> Option<Vec<PciAddress>> {
-        let functions = match property(entry, "mapping") {
-            Some(name) => self.mappings.get(name).cloned().unwrap_or_default(),
-            None => {
-                let unnamed_value = || {
-                    entry
-                        .split(',')
-                        .map(str::trim)
-                        .find(|part| !part.is_empty() && !part.contains('='))
-                };
-                parse_functions(property(entry, "host").or_else(unnamed_value)?)?
-            }
+        let functions = if let Some(name) = property(entry, "mapping") {
+            self.mappings.get(name).cloned().unwrap_or_default()
+        } else {
+            let unnamed_value = || {
+                entry
+                    .split(',')
+                    .map(str::trim)
+                    .find(|part| !part.is_empty() && !part.contains('='))
+            };
+            parse_functions(property(entry, "host").or_else(unnamed_value)?)?
         };
         (functions.len() <= MAX_DEVICES_OF_A_MAPPING).then_some(functions)
     }

@@ -225,5 +225,5 @@ fn restore_link(host: &Host, link: &SystemdUnitSymlink) -> Result<(), Problem> {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => files::sync_dir(dir),
         };
-    made.map_err(|error| files::cannot_write(&path, &error))
+    made.map_err(files::write_problem(&path))
 }

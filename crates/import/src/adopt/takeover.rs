@@ -186,7 +186,7 @@ impl AdoptionPlan {
                 };
                 files::replace(path, &[earlier, self.draft.text().into_bytes()].concat())
             };
-            write().map_err(|error| files::cannot_write(path, &error))?;
+            write().map_err(files::write_problem(path))?;
         }
 
         let mut report = apply();
@@ -202,7 +202,7 @@ impl AdoptionPlan {
             return Ok(report);
         }
         for path in self.unit_links.iter().map(|link| link.path(&host.root)) {
-            files::remove(&path).map_err(|error| files::cannot_write(&path, &error))?;
+            files::remove(&path).map_err(files::write_problem(&path))?;
         }
         report
             .problems

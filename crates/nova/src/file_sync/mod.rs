@@ -96,7 +96,7 @@ struct NovaFileChanges<'a> {
 fn read_or_empty(host: &Host, path: &str) -> Result<Vec<u8>, Problem> {
     match files::read(&host.root.path(path), MAX_FILE_BYTES) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        other => other.map_err(|error| files::cannot_write(&host.root.path(path), &error)),
+        other => other.map_err(files::write_problem(&host.root.path(path))),
     }
 }
 
@@ -197,11 +197,10 @@ impl<'a> NovaFileChanges<'a> {
         }
         for (path, text) in &self.outdated {
             let path = host.root.path(path);
-            files::replace(&path, text.as_bytes())
-                .map_err(|error| files::cannot_write(&path, &error))?;
+            files::replace(&path, text.as_bytes()).map_err(files::write_problem(&path))?;
         }
         for path in self.former.iter().map(|path| host.root.path(path)) {
-            files::remove(&path).map_err(|error| files::cannot_write(&path, &error))?;
+            files::remove(&path).map_err(files::write_problem(&path))?;
         }
         match NovaFilesRecord::load(host)? {
             Some(stored) if stored == self.files_record => Ok(()),

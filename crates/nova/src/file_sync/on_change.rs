@@ -23,7 +23,7 @@ pub(super) fn make_due(host: &Host, settings: &NovaSettings) -> Result<(), Probl
     }
     let path = marker_path(host);
     let now = format!("{:.9}\n", jiff::Timestamp::now());
-    files::replace(&path, now.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
+    files::replace(&path, now.as_bytes()).map_err(files::write_problem(&path))
 }
 
 /// Returns the settings with the command to run, if the files have changed since `on_change` last
@@ -42,8 +42,7 @@ pub fn run_on_change(
 ) -> Result<bool, Problem> {
     let marker = marker_path(host);
     let path = host.root.run_path(paths::ON_CHANGE_LOCK);
-    let command_lock =
-        files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
+    let command_lock = files::open_lock(&path, 0o600).map_err(files::write_problem(&path))?;
     // The process that holds this lock reads the marker again when its command has ended.
     if command_lock.try_lock().is_err() {
         return Ok(false);
@@ -54,7 +53,7 @@ pub fn run_on_change(
         let marked_at = files::read(&marker, 100).ok();
         if marked_at.is_none() || marked_at == handled {
             drop(command_lock);
-            files::remove(&marker).map_err(|error| files::cannot_write(&marker, &error))?;
+            files::remove(&marker).map_err(files::write_problem(&marker))?;
             return Ok(handled.is_some());
         }
         drop(lock);

@@ -6,6 +6,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use derive_more::Display;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
@@ -22,14 +23,8 @@ const MAX_SUBSTITUTIONS: usize = 64;
 pub const NAME_FILES_REMEDY: &str = "name Nova's files with --nova-conf and --nova-conf-dir";
 
 /// The file and line at which a value is set.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub struct NovaConfLocation(String);
-
-impl fmt::Display for NovaConfLocation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 impl NovaConfLocation {
     /// Returns the problem of a mistake on this line that keeps nova-compute from starting.

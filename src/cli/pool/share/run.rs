@@ -31,12 +31,11 @@ pub fn run(
     words: Vec<OsString>,
     only_prints: bool,
 ) -> VerbResult {
-    let command = ContainerRunCommand::parse(words, |name| std::env::var(name).ok())
-        .map_err(|problem| vec![problem])?;
+    let command = ContainerRunCommand::parse(words, |name| std::env::var(name).ok())?;
     let options = ShareOptions {
         pool,
         isolation,
-        ..command.share_options().map_err(|problem| vec![problem])?
+        ..command.share_options()?
     };
     let name = ObjectName::of_run(uuid::Uuid::new_v4());
     let renewal_root = root.clone();
@@ -84,7 +83,7 @@ pub fn run(
                     )
                 })
         };
-        words.and_then(start).map_err(|problem| vec![problem])
+        words.and_then(start).map_err(Vec::from)
     } else {
         Err(share.problems)
     };

@@ -7,6 +7,7 @@ use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_sim::{FaultEffect, SimState};
 
 use super::DefinitionHarness;
+use crate::external_changes::assignable_devices;
 use crate::random_layouts::RandomLayout;
 use crate::soak::events::MANAGED_GPUS;
 
@@ -51,8 +52,7 @@ impl GuestVisibleLayout {
             .collect();
         profiles.sort_unstable();
         Self {
-            devices: state
-                .assignable_devices(gpu)
+            devices: assignable_devices(state, gpu)
                 .into_iter()
                 .map(describe)
                 .collect(),

@@ -19,6 +19,7 @@ use super::config::{OperatorConfig, SETTLE_SECONDS};
 use super::expectations::{GpuExpectations, RunPreconditions, RunTrigger};
 use super::scenario::{self, DefinitionEvent, DefinitionSetup};
 use crate::SimTestRig;
+use crate::external_changes::create_mdev_as_nova;
 use crate::soak::damage::StoredFileContents;
 use crate::soak::environment::SharedHostEnvironment;
 use crate::soak::events::{BootFault, Crash, MANAGED_GPUS};
@@ -59,9 +60,7 @@ impl ScenarioHarness for DefinitionHarness {
         let rig = SimTestRig::new(&setup.models, setup.driver.0, setup.driver.1);
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         rig.edit_sim(|state| {
-            state
-                .create_mdev_as_nova(gpus[MANAGED_GPUS], 0, uuid::Uuid::max())
-                .unwrap()
+            create_mdev_as_nova(state, gpus[MANAGED_GPUS], 0, uuid::Uuid::max()).unwrap()
         });
         std::fs::create_dir_all(rig.host.root.path("/etc/vgpuctl")).unwrap();
         let environment = SharedHostEnvironment::new(&rig.host.root, gpus.clone());

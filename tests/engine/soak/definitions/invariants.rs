@@ -14,6 +14,7 @@ use vgpuctl_host::{KernelAccess, definitions};
 use super::DefinitionHarness;
 use super::config::SETTLE_SECONDS;
 use super::expectations::{GuestVisibleLayout, RunPreconditions, RunTrigger};
+use crate::external_changes::assignable_devices;
 use crate::soak::events::{Crash, Interruption, MANAGED_GPUS};
 use crate::soak::violation::{CheckResult, require, violated};
 
@@ -256,8 +257,7 @@ impl DefinitionHarness {
     fn check_uuids(&mut self, gpu: usize, record: Option<&GpuRecord>) -> CheckResult {
         let made_by_nova = self.environment.lock().made_by_nova.clone();
         let live: Vec<(PciAddress, DeviceRef)> = self.rig.sim.view(|state| {
-            let mdevs = state
-                .assignable_devices(self.gpus[gpu])
+            let mdevs = assignable_devices(state, self.gpus[gpu])
                 .into_iter()
                 .filter(|device| matches!(device, DeviceRef::Mdev(_)));
             mdevs

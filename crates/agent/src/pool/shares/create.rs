@@ -87,13 +87,10 @@ pub fn create(
     user: &AuthenticatedUser,
     spec: &ShareSpec,
 ) -> Result<(), Vec<Problem>> {
-    let check = || {
-        spec.check()?;
-        check_running(context)?;
-        let pools = pools_for_new(state, context, now, user, spec.pool.as_ref(), &spec.name)?;
-        Ok((pools, spec.address(context)?))
-    };
-    let (pools, address) = check().map_err(|problem| vec![problem])?;
+    spec.check()?;
+    check_running(context)?;
+    let pools = pools_for_new(state, context, now, user, spec.pool.as_ref(), &spec.name)?;
+    let address = spec.address(context)?;
     let mut refusals = Vec::new();
     for pool in &pools {
         let longest = longest_time(pool, user);

@@ -214,11 +214,7 @@ impl<'a> SharePlacer<'a> {
             _ if !gpu.requires_a_driver() => {
                 return Err(no_cuda("it is not NVIDIA's", "use another GPU"));
             }
-            _ if gpu
-                .catalogue
-                .as_ref()
-                .is_some_and(|catalogue| catalogue.vgpu_host) =>
-            {
+            _ if gpu.has_vgpu_driver() => {
                 let remedy = "containers need NVIDIA's compute driver; on this host, use a partition and a VM";
                 return Err(no_cuda("it has the vGPU host driver", remedy));
             }

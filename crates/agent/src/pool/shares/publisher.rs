@@ -293,8 +293,7 @@ impl CdiPublishPass<'_> {
             .ok()
             .is_none_or(|old| old != text.as_bytes())
         {
-            files::replace(&path, text.as_bytes())
-                .map_err(|error| files::cannot_write(&path, &error))?;
+            files::replace(&path, text.as_bytes()).map_err(files::write_problem(&path))?;
         }
         self.written.insert(path);
         Ok(())

@@ -147,7 +147,7 @@ impl SqlitePoolStore {
 
 impl PoolStore for SqlitePoolStore {
     fn load(&self) -> Result<LoadedPoolState, Problem> {
-        load::load(&self.root)
+        load(&self.root)
     }
 
     fn save(
