@@ -25,7 +25,7 @@ BuildArch: noarch
 # The udev rule logs through systemd-cat.
 Requires: vgpuctl = %{version}-%{release}, systemd, udev
 Provides: mdevctl = %{mdevctl_version}
-# Not Obsoletes, with which a routine update would replace mdevctl unasked.
+# Not Obsoletes, with which a routine update would replace mdevctl by itself.
 Conflicts: mdevctl
 
 %description mdevctl

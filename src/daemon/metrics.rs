@@ -408,7 +408,8 @@ impl GaugeSamples {
                 .filter(|guest| guest.running == running)
                 .map(|guest| &guest.name),
         );
-        let (name, parent) = (live.device_ref().to_string(), live.parent.to_string());
+        let name = live.device_ref().to_string();
+        let parent = live.parent.to_string();
         let labels = [("gpu", address), ("vgpu", &name), ("guest", &guests)];
         let type_name = gpu.type_name(&live.type_id);
         let info = [

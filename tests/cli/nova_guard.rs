@@ -54,7 +54,7 @@ fn a_class_does_not_change_under_a_guest() {
     host.configure(&(with_nova_table(REFERENCE_CONFIG) + "[daemon]\nsettle = 0"));
     let daemon = DaemonProcess::start(&host, "", "would stop nova-compute");
     host.run_ok("sim delete-guest render-1");
-    daemon.wait_for_log("does not tell Nova unasked");
+    daemon.wait_for_log("does not tell Nova by itself");
     assert_eq!(nova_restart_count(&host), 1);
     host.run_ok("apply");
     daemon.wait_for_log("`on_change` has succeeded");

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::host::{Mdev, NO_POLLING, SLICED_GPU, domain_xml, gpu, problem, retyped_config};
+use crate::host::{
+    GuestKernelMdev, NO_POLLING, SLICED_GPU, domain_xml, gpu, problem, retyped_config,
+};
 use crate::machine::TestVm;
 
 /// Gives the XML of a domain, with `devices` after the parts that every domain needs.
@@ -14,7 +16,7 @@ fn bare_domain_xml(name: &str, devices: &str) -> String {
     )
 }
 
-fn raw_arguments(mdev: &Mdev) -> String {
+fn raw_arguments(mdev: &GuestKernelMdev) -> String {
     format!(
         "<qemu:commandline xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'><qemu:arg value='-device'/>\
          <qemu:arg value='vfio-pci,sysfsdev=/sys/bus/mdev/devices/{},display=off'/></qemu:commandline>",

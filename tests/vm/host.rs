@@ -23,7 +23,7 @@ pub const NO_POLLING: &str = "[daemon]\npoll = \"1h\"\n";
 pub const DRIVER_PARAMETERS: &str = "/sys/module/nvidia/parameters";
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Mdev {
+pub struct GuestKernelMdev {
     pub uuid: String,
     pub vgpu_type: String,
     /// The inode tells a device that stayed from one that was made again under the same UUID.
@@ -31,7 +31,7 @@ pub struct Mdev {
 }
 
 /// The VM's mdevs, by the PCI addresses of their parents.
-pub type MdevsByParent = BTreeMap<String, Mdev>;
+pub type MdevsByParent = BTreeMap<String, GuestKernelMdev>;
 
 pub fn parents_and_types(mdevs: &MdevsByParent) -> Vec<(&str, &str)> {
     mdevs
@@ -54,7 +54,7 @@ pub fn retyped_config() -> String {
 }
 
 /// Gives libvirt's XML for a guest with this vGPU.
-pub fn domain_xml(name: &str, Mdev { uuid, .. }: &Mdev) -> String {
+pub fn domain_xml(name: &str, GuestKernelMdev { uuid, .. }: &GuestKernelMdev) -> String {
     format!(
         "<domain type='qemu'><name>{name}</name><memory>65536</memory><os><type>hvm</type></os><devices>
            <hostdev mode='subsystem' type='mdev' model='vfio-pci'><source><address uuid='{uuid}'/></source>
@@ -152,7 +152,7 @@ impl TestVm {
                 inode,
             ] => (
                 parent.to_owned(),
-                Mdev {
+                GuestKernelMdev {
                     uuid: uuid.into(),
                     vgpu_type: vgpu_type.into(),
                     inode: inode.into(),
@@ -174,7 +174,7 @@ impl TestVm {
         assert_eq!(identities(&self.mdevs()), identities(mdevs));
     }
 
-    pub fn remove_by_hand(&self, mdev: &Mdev) {
+    pub fn remove_by_hand(&self, mdev: &GuestKernelMdev) {
         self.sh(&format!(
             "echo 1 >/sys/bus/mdev/devices/{}/remove",
             mdev.uuid
@@ -195,7 +195,7 @@ impl TestVm {
         ))
     }
 
-    pub fn hold_mdev(&self, mdev: &Mdev, group: &str, name: &str) -> String {
+    pub fn hold_mdev(&self, mdev: &GuestKernelMdev, group: &str, name: &str) -> String {
         self.hold(&format!("/sys/bus/mdev/devices/{}", mdev.uuid), group, name)
     }
 

@@ -1,6 +1,6 @@
 //! Tests of a pool on a real kernel, with real users, real libvirt, and the kernel's own log.
 
-use crate::host::{DRIVER_PARAMETERS, Mdev, NO_POLLING, identities, problem};
+use crate::host::{DRIVER_PARAMETERS, GuestKernelMdev, NO_POLLING, identities, problem};
 use crate::machine::TestVm;
 
 const POOL: &str = "[[pools]]
@@ -42,7 +42,7 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
         "not-found",
     );
     let mdevs = machine.mdevs();
-    let [held, other]: [&Mdev; 2] = Vec::from_iter(mdevs.values()).try_into().unwrap();
+    let [held, other]: [&GuestKernelMdev; 2] = Vec::from_iter(mdevs.values()).try_into().unwrap();
 
     // vgpuctl finds a holder that has closed the VFIO group only by opening that group.
     for group in ["keep-group", "close-group"] {

@@ -116,7 +116,7 @@ pub fn libvirt(context: &DoctorCheckContext<'_>) -> DoctorCheckResult {
     DoctorCheckResult::if_any(
         DoctorCheckStatus::Failed,
         listing.corrupt,
-        "mend or delete it: one such file hides every definition from libvirt",
+        "fix or delete it: one such file hides every definition from libvirt",
     )
     .unwrap_or_else(|| {
         DoctorCheckResult::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d"))

@@ -102,7 +102,7 @@ fn read_in(
                 "the next `apply`, or the daemon, moves it away"
             }
             _ => {
-                "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host"
+                "fix or delete it: one such file makes `mdevctl list --defined` fail for the whole host"
             }
         };
         let message = format!("cannot read {}: {error}", path.display());

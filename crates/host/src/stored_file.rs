@@ -409,8 +409,8 @@ impl<'a> StoredFile<'a> {
 pub fn repaired_warning(damage: &str) -> Problem {
     let remedy = "if nobody has touched that file, check the disk";
     Problem::warning(
-        ProblemCode::StateMended,
-        format!("{damage}. It has been mended from a copy"),
+        ProblemCode::StateRepaired,
+        format!("{damage}. It has been repaired from a copy"),
         remedy,
     )
 }
@@ -442,7 +442,7 @@ fn all_files(root: &HostRoot) -> Vec<StoredFile<'_>> {
 /// Reports the damage that a copy can repair. A file with no whole copy is reported by whoever
 /// reads it.
 pub fn find_damage(root: &HostRoot) -> Vec<Problem> {
-    let remedy = "a copy stands in for it; the daemon or `vgpuctl apply` mends it";
+    let remedy = "a copy stands in for it; the daemon or `vgpuctl apply` repairs it";
     let stored = all_files(root);
     // The second reading rules out a removal that was under way during the first.
     let damaged = stored
@@ -498,7 +498,7 @@ mod tests {
                 fs::write(file.path(), &damage).unwrap();
                 assert_eq!(file.read().unwrap().unwrap(), new);
                 assert_eq!(codes(find_damage(&root)), [ProblemCode::StateDamaged]);
-                assert_eq!(codes(repair_all(&root)), [ProblemCode::StateMended]);
+                assert_eq!(codes(repair_all(&root)), [ProblemCode::StateRepaired]);
                 assert_eq!(fs::read(file.path()).unwrap(), intact);
             }
             assert_eq!((find_damage(&root), repair_all(&root)), (vec![], vec![]));

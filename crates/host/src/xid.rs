@@ -182,8 +182,8 @@ mod tests {
     }
 
     #[test]
-    fn the_cure_follows_nvidia_s_catalogue() {
-        let with_cure = |cure| {
+    fn the_recovery_follows_nvidia_s_catalogue() {
+        let with_recovery = |cure| {
             let has_it = |code: &u32| {
                 xid(&format!("{code}, x"))
                     .as_fault()
@@ -192,14 +192,14 @@ mod tests {
             Vec::from_iter((1..200).filter(has_it))
         };
         assert_eq!(
-            with_cure(RequiredGpuRecovery::Reset),
+            with_recovery(RequiredGpuRecovery::Reset),
             [
                 46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158
             ]
         );
-        assert_eq!(with_cure(RequiredGpuRecovery::Reboot), [79]);
+        assert_eq!(with_recovery(RequiredGpuRecovery::Reboot), [79]);
         assert_eq!(
-            with_cure(RequiredGpuRecovery::Inspection),
+            with_recovery(RequiredGpuRecovery::Inspection),
             [54, 144, 145, 146, 147, 148, 149, 150]
         );
         assert_eq!(

@@ -48,7 +48,7 @@ pub fn from_ansible(input: &YamlText) -> Result<ConfigDraft, Problem> {
         }
     };
     let mut draft = ConfigDraft::default();
-    document.warn_of_doubtful_keys(&mut draft);
+    document.warn_of_ambiguous_keys(&mut draft);
     let mut jinja = JinjaExpander {
         variables,
         bytes_left: MAX_EXPANDED_BYTES,

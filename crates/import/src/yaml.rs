@@ -142,7 +142,7 @@ impl YamlText {
 
 impl YamlDocument {
     /// Adds a warning for each way in which the file may not say what it seems to.
-    pub(super) fn warn_of_doubtful_keys(&self, draft: &mut ConfigDraft) {
+    pub(super) fn warn_of_ambiguous_keys(&self, draft: &mut ConfigDraft) {
         if let Some(line) = &self.repeated_key_line {
             draft.warn(
                 format!(

@@ -43,7 +43,7 @@ pub fn lock_out_guests(
     vgpuctl_host::scan_holders(host, &mut usage);
     let users = usage.of_function(&[], nodes);
     let who = match (users.busy_reason, &users.holders[..]) {
-        (Some(doubt), _) => doubt,
+        (Some(uncertainty), _) => uncertainty,
         (None, []) if users.kind == DeviceUseState::Unknown => {
             "its VFIO group cannot be opened here, and /proc does not rule a holder out".into()
         }

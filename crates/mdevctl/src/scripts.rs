@@ -220,7 +220,7 @@ impl<'a> CalloutRunner<'a> {
         let [stdout, stderr] = output?;
         if stdout.len().max(stderr.len()) as u64 > MAX_OUTPUT_BYTES {
             let message =
-                format!("it printed more than {MAX_OUTPUT_BYTES} bytes; mend or remove it\n");
+                format!("it printed more than {MAX_OUTPUT_BYTES} bytes; fix or remove it\n");
             return Ok(reply(Some(1), b"", message.as_bytes()));
         }
         Ok(reply(status.code(), &stdout, &stderr))

@@ -16,7 +16,7 @@ use super::job::{JobList, JobResource};
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::{PathParameter, QueryParameters, WholeNumber, limit};
 use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
-use crate::daemon::http::{HttpServerState, HttpStateExtractor, JsonResult, created};
+use crate::daemon::http::{HttpJsonResult, HttpServerState, HttpStateExtractor, created};
 
 /// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
 #[derive(Deserialize, ToSchema)]
@@ -178,7 +178,7 @@ pub struct JobListQuery {
 pub async fn list(
     State(api): HttpStateExtractor,
     QueryParameters(query): QueryParameters<JobListQuery>,
-) -> JsonResult<JobList> {
+) -> HttpJsonResult<JobList> {
     let jobs = api
         .service
         .jobs(limit(query.limit, store::MAX_KEPT_JOBS)?)
@@ -192,7 +192,7 @@ fn no_job() -> HttpError {
     HttpError::not_found("such job", "/v1/jobs lists those that are kept")
 }
 
-fn job_or_not_found(job: Option<Job>) -> JsonResult<JobResource> {
+fn job_or_not_found(job: Option<Job>) -> HttpJsonResult<JobResource> {
     Ok(Json(JobResource::of(&job.ok_or_else(no_job)?)))
 }
 
@@ -201,7 +201,7 @@ fn job_or_not_found(job: Option<Job>) -> JsonResult<JobResource> {
 pub async fn fetch(
     State(api): HttpStateExtractor,
     PathParameter(id): PathParameter,
-) -> JsonResult<JobResource> {
+) -> HttpJsonResult<JobResource> {
     let id = id.parse().map_err(|_| no_job())?;
     job_or_not_found(api.service.job(id).await?)
 }
@@ -213,7 +213,7 @@ pub async fn fetch(
     operation_id = "getLastCreatePartition",
     responses(FetchJobResponses)
 )]
-pub async fn last_create_partition(State(api): HttpStateExtractor) -> JsonResult<JobResource> {
+pub async fn last_create_partition(State(api): HttpStateExtractor) -> HttpJsonResult<JobResource> {
     job_or_not_found(api.service.latest_job(JobType::GpuCreatePartition).await?)
 }
 
@@ -224,6 +224,6 @@ pub async fn last_create_partition(State(api): HttpStateExtractor) -> JsonResult
     operation_id = "getLastSwitchMode",
     responses(FetchJobResponses)
 )]
-pub async fn last_switch_mode(State(api): HttpStateExtractor) -> JsonResult<JobResource> {
+pub async fn last_switch_mode(State(api): HttpStateExtractor) -> HttpJsonResult<JobResource> {
     job_or_not_found(api.service.latest_job(JobType::GpuSwitchMode).await?)
 }

@@ -13,7 +13,7 @@ use super::template::{TemplateFields, TemplateResource};
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::{JsonBody, QueryParameters};
 use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
-use crate::daemon::http::{HttpStateExtractor, JsonResult};
+use crate::daemon::http::{HttpJsonResult, HttpStateExtractor};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Templates)]
@@ -69,7 +69,7 @@ fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
 pub async fn fetch(
     State(api): HttpStateExtractor,
     QueryParameters(query): QueryParameters<TemplateNameQuery>,
-) -> JsonResult<EgsEnvelope<TemplateOrList>> {
+) -> HttpJsonResult<EgsEnvelope<TemplateOrList>> {
     Ok(success(match query.gpr_template_name {
         Some(text) => TemplateOrList::One(TemplateResource::of(
             &api.service.template(&parse_name(&text)?).await?,
@@ -80,7 +80,7 @@ pub async fn fetch(
 
 /// List the templates
 #[utoipa::path(get, path = "/api/v1/gpr-template/list", operation_id = "listTemplates", responses((status = OK, description = "The templates", body = EgsEnvelope<TemplateList>)))]
-pub async fn list(State(api): HttpStateExtractor) -> JsonResult<EgsEnvelope<TemplateList>> {
+pub async fn list(State(api): HttpStateExtractor) -> HttpJsonResult<EgsEnvelope<TemplateList>> {
     Ok(success(TemplateList::of(&api.service.templates().await?)))
 }
 
@@ -90,7 +90,7 @@ pub async fn create(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
-) -> JsonResult<EgsEnvelope<TemplateName>> {
+) -> HttpJsonResult<EgsEnvelope<TemplateName>> {
     let template = body.parse::<TemplateFields>()?.template(&user)?;
     let gpr_template_name = template.name.to_string();
     api.service.create_template(user, key, template).await?;
@@ -103,7 +103,7 @@ pub async fn update(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     JsonBody(fields): JsonBody<TemplateFields>,
-) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
+) -> HttpJsonResult<EgsEnvelope<EmptyReplyData>> {
     let template = fields.template(&user)?;
     api.service.update_template(user, template).await?;
     Ok(success(EmptyReplyData {}))
@@ -115,7 +115,7 @@ pub async fn delete(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     JsonBody(named): JsonBody<TemplateName>,
-) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
+) -> HttpJsonResult<EgsEnvelope<EmptyReplyData>> {
     api.service
         .delete_template(user, parse_name(&named.gpr_template_name)?)
         .await?;

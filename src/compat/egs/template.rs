@@ -64,7 +64,7 @@ impl TemplateFields {
             "idleTimeOutDuration",
             &self.idle_time_out_duration.unwrap_or_default(),
         )?;
-        let terms = RequestSchedulingOptions {
+        let scheduling = RequestSchedulingOptions {
             priority: self.priority.number()?,
             duration: duration("exitDuration", &self.exit_duration)?,
             idle_timeout: Some(idle).filter(|time| !time.is_zero()),
@@ -81,7 +81,7 @@ impl TemplateFields {
             shape: self.gpu_shape,
             memory_gb: self.memory.map_or(0, |number| number.0),
             enforces_idle_timeout: self.enforce_idle_time_out.unwrap_or(!idle.is_zero()),
-            terms,
+            scheduling,
         })
     }
 }
@@ -123,14 +123,18 @@ impl TemplateResource {
             cluster_name: template.cluster.clone(),
             size: template.size,
             instance_type: template.instance_type.clone(),
-            exit_duration: text(template.terms.duration),
+            exit_duration: text(template.scheduling.duration),
             nodes: template.nodes,
             gpu_shape: template.shape.clone(),
             memory_per_gpu: template.memory_gb,
-            priority: template.terms.priority,
-            enable_eviction: template.terms.may_evict,
-            requeue_on_failure: template.terms.requeue_on_failure,
-            idle_time_out_duration: template.terms.idle_timeout.map(text).unwrap_or_default(),
+            priority: template.scheduling.priority,
+            enable_eviction: template.scheduling.may_evict,
+            requeue_on_failure: template.scheduling.requeue_on_failure,
+            idle_time_out_duration: template
+                .scheduling
+                .idle_timeout
+                .map(text)
+                .unwrap_or_default(),
             enforce_idle_time_out: template.enforces_idle_timeout,
         }
     }

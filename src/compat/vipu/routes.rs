@@ -22,7 +22,7 @@ use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHea
 use crate::daemon::http::values::{
     PoolFilter, RemovalQuery, bad_value, name, optional_name, refuse,
 };
-use crate::daemon::http::{HttpStateExtractor, JsonResult, created};
+use crate::daemon::http::{HttpJsonResult, HttpStateExtractor, created};
 
 /// No GPU could meet these requirements of V-IPU's. Each comes with what to do instead.
 const IPU_ONLY_REQUIREMENTS: [(&str, &str); 8] = [
@@ -184,7 +184,7 @@ pub async fn list(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
-) -> JsonResult<PartitionList> {
+) -> HttpJsonResult<PartitionList> {
     let (partitions, context) = api.service.partitions(&user, query.pool.as_deref()).await?;
     Ok(Json(PartitionList {
         partitions: partitions
@@ -231,7 +231,7 @@ pub async fn fetch(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
-) -> JsonResult<PartitionResource> {
+) -> HttpJsonResult<PartitionResource> {
     let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
     Ok(Json(PartitionResource::of(&partition, &context)))
 }
@@ -242,7 +242,7 @@ pub async fn status(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
-) -> JsonResult<PartitionStatusReply> {
+) -> HttpJsonResult<PartitionStatusReply> {
     let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
     Ok(Json(PartitionStatusReply {
         status: PartitionStatus::of(&partition, &context),
@@ -265,7 +265,7 @@ pub async fn config(
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     QueryParameters(DeviceGroupQuery { group }): QueryParameters<DeviceGroupQuery>,
-) -> JsonResult<PartitionConfig> {
+) -> HttpJsonResult<PartitionConfig> {
     let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
     if partition.share.is_some() {
         let remedy = format!("`vgpuctl share show {id}` has its CDI device");

@@ -76,7 +76,7 @@ impl TcpListeners {
             problems.push(Problem::warning(
                 ProblemCode::ApiUnchanged,
                 message,
-                "mend it, and reload",
+                "fix it, and reload",
             ));
         }
         if let Some(path) = &settings.key_file {

@@ -48,7 +48,7 @@ pub struct HttpServerState {
 /// The extractor through which a handler gets the `HttpServerState`.
 pub type HttpStateExtractor = State<Arc<HttpServerState>>;
 /// A handler's JSON answer, or its error.
-pub type JsonResult<T> = Result<Json<T>, HttpError>;
+pub type HttpJsonResult<T> = Result<Json<T>, HttpError>;
 
 /// Answers with 201, and the route of what was created.
 pub fn created(location: String, body: impl IntoResponse) -> Response {

@@ -11,7 +11,7 @@ use vgpuctl_core::model::DeviceRef;
 
 use super::extract::{PathParameter, QueryParameters};
 use super::values::{PoolFilter, optional_name};
-use super::{HttpError, HttpStateExtractor, JsonResult};
+use super::{HttpError, HttpJsonResult, HttpStateExtractor};
 
 /// A pool's users may call each route that begins with one of these, whatever their role.
 pub const ROUTES: [&str; 7] = [
@@ -26,7 +26,7 @@ pub const ROUTES: [&str; 7] = [
 
 /// List the pools
 #[utoipa::path(get, path = "/v1/pools", operation_id = "listPools", responses((status = OK, description = "The pools", body = PoolList)))]
-pub async fn list(State(api): HttpStateExtractor) -> JsonResult<PoolList> {
+pub async fn list(State(api): HttpStateExtractor) -> HttpJsonResult<PoolList> {
     Ok(Json(api.service.pools().await?))
 }
 
@@ -36,7 +36,7 @@ pub async fn devices(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
-) -> JsonResult<PoolGpuList> {
+) -> HttpJsonResult<PoolGpuList> {
     Ok(Json(
         api.service
             .devices(user, optional_name(query.pool.as_deref())?)
@@ -60,7 +60,7 @@ pub async fn unquarantine(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
-) -> JsonResult<UnquarantineReply> {
+) -> HttpJsonResult<UnquarantineReply> {
     let device: DeviceRef = text.parse().map_err(|_| {
         HttpError::not_found("such device", "/v1/devices shows what is in quarantine")
     })?;

@@ -16,7 +16,7 @@ use vgpuctl_core::model::ProblemCode;
 use vgpuctl_nova::NovaInventory;
 
 use super::extract::{PathParameter, QueryParameters, limit};
-use super::{HttpError, HttpServerState, HttpStateExtractor, JsonResult};
+use super::{HttpError, HttpJsonResult, HttpServerState, HttpStateExtractor};
 use crate::compat::azure::gpu::{GpuList, GpuResource};
 use crate::daemon::documents::ApiDocumentKind;
 
@@ -145,7 +145,7 @@ pub async fn history(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<HistoryQuery>,
-) -> JsonResult<HistoryList> {
+) -> HttpJsonResult<HistoryList> {
     let limit = limit(query.limit, vgpuctl_agent::history::MAX_KEPT_ENTRIES)?;
     let before = query.before.map(i64::from);
     let not_an_address = |cause| {

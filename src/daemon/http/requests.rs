@@ -13,7 +13,7 @@ use vgpuctl_api::request::{RequestList, RequestResource};
 use super::extract::{JsonBody, PathParameter, QueryParameters, WholeNumber, limit};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
 use super::values::{PoolFilter, RequestPriority, duration, optional_name};
-use super::{HttpError, HttpStateExtractor, JsonResult, created};
+use super::{HttpError, HttpJsonResult, HttpStateExtractor, created};
 
 /// What is given overrides the template. No field takes a command.
 #[derive(Deserialize, ToSchema)]
@@ -90,7 +90,7 @@ pub async fn list(
     Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(pool): QueryParameters<PoolFilter>,
     QueryParameters(query): QueryParameters<RequestListQuery>,
-) -> JsonResult<RequestList> {
+) -> HttpJsonResult<RequestList> {
     let limit = limit(query.limit, MAX_OPEN_REQUESTS as u32)?;
     Ok(Json(
         api.service
@@ -122,7 +122,7 @@ pub async fn fetch(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
-) -> JsonResult<RequestResource> {
+) -> HttpJsonResult<RequestResource> {
     Ok(Json(api.service.request(&user, parse_id(&id)?).await?))
 }
 
@@ -139,7 +139,7 @@ pub async fn change(
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
     JsonBody(change): JsonBody<RequestChange>,
-) -> JsonResult<RequestResource> {
+) -> HttpJsonResult<RequestResource> {
     Ok(Json(
         api.service
             .set_priority(&user, parse_id(&id)?, change.priority.number()?)
@@ -153,7 +153,7 @@ pub async fn release(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(id): PathParameter,
-) -> JsonResult<RequestResource> {
+) -> HttpJsonResult<RequestResource> {
     Ok(Json(
         api.service.release_request(&user, parse_id(&id)?).await?,
     ))

@@ -15,7 +15,7 @@ use vgpuctl_core::model::{ObjectName, Problem, ShareIsolation, SharePriority, xg
 use super::extract::{PathParameter, QueryParameters, RawBody, WholeNumber};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
 use super::values::{PoolFilter, RemovalQuery, bad_value, duration, name, optional_name};
-use super::{HttpError, HttpStateExtractor, JsonResult, created};
+use super::{HttpError, HttpJsonResult, HttpStateExtractor, created};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -104,7 +104,7 @@ pub async fn list(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     QueryParameters(query): QueryParameters<PoolFilter>,
-) -> JsonResult<ShareList> {
+) -> HttpJsonResult<ShareList> {
     Ok(Json(
         api.service.shares(&user, query.pool.as_deref()).await?,
     ))
@@ -133,7 +133,7 @@ pub async fn fetch(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
-) -> JsonResult<ShareResource> {
+) -> HttpJsonResult<ShareResource> {
     Ok(Json(api.service.share(&user, &parse_name(&text)?).await?))
 }
 
@@ -143,7 +143,7 @@ pub async fn renew(
     State(api): HttpStateExtractor,
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(text): PathParameter,
-) -> JsonResult<ShareResource> {
+) -> HttpJsonResult<ShareResource> {
     Ok(Json(
         api.service.renew_share(&user, &parse_name(&text)?).await?,
     ))

@@ -212,6 +212,19 @@ fn a_pasted_type_names_that_type_and_no_other() {
 }
 
 #[test]
+fn a_pool_takes_a_type_s_number_as_a_definition_does() {
+    let config =
+        Config::from_text("[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\ntypes = [700]\n");
+    assert_problems(&config, &[]);
+    let id = vgpuctl_core::model::VgpuTypeId::nvidia(700);
+    assert!(
+        config.pools[0].types[0]
+            .value
+            .matches(&id, "GRID A100D-2-20C")
+    );
+}
+
+#[test]
 fn a_pasted_uuid_is_read() {
     for text in [
         "DD6FB582-C587-5602-8C50-5145C69F3074",

@@ -166,7 +166,7 @@ impl Database {
             ),
             _ if failure.is_damage() => (
                 ProblemCode::StateDamaged,
-                "the daemon mends it, and keeps all that can be read",
+                "the daemon repairs it, and keeps all that can be read",
             ),
             _ => (
                 ProblemCode::DatabaseFailed,
@@ -313,7 +313,7 @@ impl Database {
             .unwrap_or_default();
         fs::hard_link(&self.path, &aside)?;
         tracing::warn!(
-            code = ProblemCode::StateMended.name(),
+            code = ProblemCode::StateRepaired.name(),
             "{} is damaged ({}). What can be read of it is kept, and the file itself as {}",
             self.path.display(),
             escape_line(&cause.to_string()),

@@ -117,7 +117,7 @@ impl JobTargetGpuFinder<'_> {
         Err(Problem::invalid(
             ProblemCode::ConfigInvalid,
             message,
-            "mend it, and run `vgpuctl apply`",
+            "fix it, and run `vgpuctl apply`",
         ))
     }
 

@@ -63,7 +63,52 @@ pub(super) fn longest_time(pool: &PoolConfig, user: &AuthenticatedUser) -> Optio
     }
 }
 
-pub(super) fn check_open_requests(
+/// Refuses a partition to a user whose holds must end.
+pub(super) fn check_may_hold_without_end(
+    pool: &PoolConfig,
+    user: &AuthenticatedUser,
+) -> Result<(), Problem> {
+    if let Some(longest) = longest_time(pool, user) {
+        let refusal = over_quota(
+            pool,
+            format!(
+                "holds of up to {}, and a partition has no end",
+                format_duration(longest)
+            ),
+        );
+        return Err(Problem {
+            remedy: "use `vgpuctl request create`".into(),
+            ..refusal
+        });
+    }
+    Ok(())
+}
+
+/// Checks a request against a pool's limits. Its duration is limited for administrators too, who can make a
+/// partition if they need no end.
+pub(super) fn check_request_limits(
+    state: &PoolState,
+    pool: &PoolConfig,
+    user: &AuthenticatedUser,
+    amount: (u32, u64),
+    scheduling: &RequestSchedulingOptions,
+) -> Result<(), Problem> {
+    check_quota(pool, amount, [])?;
+    check_priority_quota(pool, scheduling.priority)?;
+    if let Some(longest) = pool
+        .quota
+        .duration
+        .filter(|longest| scheduling.duration > *longest)
+    {
+        return Err(over_quota(
+            pool,
+            format!("holds of up to {}", format_duration(longest)),
+        ));
+    }
+    check_open_requests(state, pool, user)
+}
+
+fn check_open_requests(
     state: &PoolState,
     pool: &PoolConfig,
     user: &AuthenticatedUser,
@@ -206,10 +251,10 @@ pub(super) fn check_priority(priority: u32) -> Result<(), Problem> {
     ))
 }
 
-pub(super) fn check_terms(terms: &RequestSchedulingOptions) -> Result<(), Problem> {
-    check_priority(terms.priority)?;
+pub(super) fn check_scheduling(scheduling: &RequestSchedulingOptions) -> Result<(), Problem> {
+    check_priority(scheduling.priority)?;
     let allowed = Duration::from_secs(1)..=LONGEST_HOLD;
-    for time in [Some(terms.duration), terms.idle_timeout]
+    for time in [Some(scheduling.duration), scheduling.idle_timeout]
         .into_iter()
         .flatten()
     {

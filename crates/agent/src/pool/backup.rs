@@ -17,8 +17,8 @@ impl PoolBackup {
     /// running daemon need not stop for it.
     pub fn take(host: &Host) -> Result<(Self, Option<Problem>), Problem> {
         let loaded = store::load(&host.root)?;
-        let problem = loaded.doubt.map(|doubt| {
-            let message = format!("the backup may lack some of the pools' state: {doubt}");
+        let problem = loaded.uncertainty.map(|uncertainty| {
+            let message = format!("the backup may lack some of the pools' state: {uncertainty}");
             Problem::failed(
                 ProblemCode::StateDamaged,
                 message,
@@ -42,7 +42,9 @@ impl PoolBackup {
     pub fn restore(&self, host: &Host) -> Result<String, Problem> {
         let saved = &self.0;
         let store::LoadedPoolState {
-            state: old, doubt, ..
+            state: old,
+            uncertainty,
+            ..
         } = store::load(&host.root)?;
         let mut state = old.clone();
         let descends_from_backup = state.counters.began == saved.counters.began
@@ -51,7 +53,7 @@ impl PoolBackup {
             return Ok("the backup has no pool state".to_owned());
         }
         let outcome = if descends_from_backup
-            && doubt.is_none()
+            && uncertainty.is_none()
             && !state.partitions.values().any(Partition::is_recovered)
         {
             state.fill_in_names_from(saved);

@@ -83,7 +83,7 @@ impl PoolState {
                 last_before_boot: last.min(reading.now),
                 unproven: reading.now.since(last),
             };
-            self.doubt_guests_after_boot();
+            self.mark_guests_uncertain_after_boot();
             return;
         }
         let jump = boot_time_ms.saturating_sub(self.clock.boot_time_ms);

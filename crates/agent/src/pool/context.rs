@@ -60,7 +60,7 @@ impl PoolHostContext {
             Problem::invalid(
                 ProblemCode::ConfigInvalid,
                 message,
-                "the operator has to mend it, and reload",
+                "the operator has to fix it, and reload",
             )
         });
         let observation_failure = report
@@ -265,10 +265,10 @@ impl PoolHostContext {
             let device_use = held_by(containers.map(ShareContainer::as_process).collect());
             return match &usage.container_scan_error {
                 Some(cause) if device_use.holders.is_empty() => {
-                    let doubt = Some(format!("a container may have it, as {cause}"));
+                    let uncertainty = Some(format!("a container may have it, as {cause}"));
                     DeviceUse {
                         kind: DeviceUseState::Held,
-                        busy_reason: doubt,
+                        busy_reason: uncertainty,
                         ..device_use
                     }
                 }
@@ -393,8 +393,8 @@ pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem>
             format!("guest {guests} is running on it"),
         ),
         _ if !guests.is_empty() => (ProblemCode::DeviceClaimed, usage.stopped_claim().0),
-        Some(doubt) if usage.is_running() => (ProblemCode::DeviceHeld, doubt.clone()),
-        Some(doubt) => (ProblemCode::DeviceClaimed, doubt.clone()),
+        Some(uncertainty) if usage.is_running() => (ProblemCode::DeviceHeld, uncertainty.clone()),
+        Some(uncertainty) => (ProblemCode::DeviceClaimed, uncertainty.clone()),
         None if usage.holders.is_empty() => (
             ProblemCode::DeviceHeld,
             "the driver says that a guest is running on it".to_owned(),

@@ -84,13 +84,13 @@ impl QueueForecasts {
                 .iter()
                 .find(|pool| pool.name == request.pool)?;
             let (forecast, demands) = self.pools.get_mut(&pool.name)?;
-            let is_last = forecast.would_be_last(request.terms.priority);
+            let is_last = forecast.would_be_last(request.scheduling.priority);
             if !is_last && state.requests.count_in(&pool.name, RequestState::Queued) <= SHORT_QUEUE
             {
                 return None;
             }
-            let demand = demands.get(&request.ask, || {
-                PoolInventory::of(pool, state, context).demand(&request.ask)
+            let demand = demands.get(&request.requirements, || {
+                PoolInventory::of(pool, state, context).demand(&request.requirements)
             });
             let estimate = forecast.add(&request.to_queued(pool, demand, &overdue_owners), now)?;
             estimates.insert(&pool.name, request.id, estimate);

@@ -24,7 +24,7 @@ pub fn detect(
     xids: Option<&[Xid]>,
 ) {
     follow_driver(state, context);
-    release_cured_gpus(state, context);
+    release_recovered_gpus(state, context);
     let mut still_seen = BTreeSet::new();
     for partition in state.partitions.values_mut() {
         let pool = context.pool(&partition.pool);
@@ -110,8 +110,8 @@ pub fn detect(
 }
 
 /// Ends the faults and quarantines that were a GPU's alone, once that GPU has been cured.
-fn release_cured_gpus(state: &mut PoolState, context: &PoolHostContext) {
-    let is_cured = |device: &PoolDevice| {
+fn release_recovered_gpus(state: &mut PoolState, context: &PoolHostContext) {
+    let has_recovered = |device: &PoolDevice| {
         device
             .fault
             .as_ref()
@@ -119,16 +119,18 @@ fn release_cured_gpus(state: &mut PoolState, context: &PoolHostContext) {
             && context.is_served(device.gpu)
             && context.gpu_failure(device.gpu).is_none()
     };
-    state.quarantine.retain(|_, entry| !is_cured(&entry.device));
+    state
+        .quarantine
+        .retain(|_, entry| !has_recovered(&entry.device));
     for partition in state
         .partitions
         .values_mut()
-        .filter(|partition| partition.devices.iter().any(is_cured))
+        .filter(|partition| partition.devices.iter().any(has_recovered))
     {
         for device in partition
             .devices
             .iter_mut()
-            .filter(|device| is_cured(device))
+            .filter(|device| has_recovered(device))
         {
             device.fault = None;
             if device.stage == DeviceLifecycleStage::Out {

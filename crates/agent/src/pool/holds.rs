@@ -89,7 +89,7 @@ impl PoolRequest {
         let failed = HoldEndProgress::immediate(EndReason::Failed, now);
         let reason = self.ending.get_or_insert(failed).reason;
         let is_cut_short = matches!(reason, EndReason::Failed | EndReason::Evicted);
-        if is_cut_short && self.terms.requeue_on_failure && self.requeues < pool.max_requeues {
+        if is_cut_short && self.scheduling.requeue_on_failure && self.requeues < pool.max_requeues {
             let pause = if reason == EndReason::Failed {
                 FIRST_REQUEUE_DELAY * (1 << self.requeues.min(10))
             } else {
@@ -147,7 +147,7 @@ fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Wall
         .queued()
         .filter(|request| request.pool == pool.name);
     let forbidden: Vec<PoolRequest> = queued
-        .filter(|request| !request.access.may_use(pool, &request.owner))
+        .filter(|request| !request.owner_rights.may_use(pool, &request.owner))
         .cloned()
         .collect();
     for mut request in forbidden {
@@ -252,7 +252,7 @@ impl RequestLifecyclePass<'_> {
                 format!(
                     "holds {} until {}",
                     comma_separated(&partition.devices),
-                    now + request.terms.duration
+                    now + request.scheduling.duration
                 ),
             ));
         }
@@ -321,7 +321,7 @@ impl RequestLifecyclePass<'_> {
             return Some(EndReason::Failed);
         }
         self.wake_at(expires);
-        let timeout = request.terms.idle_timeout?;
+        let timeout = request.scheduling.idle_timeout?;
         let interval = reading_interval(timeout);
         let earlier = self.idle_periods.remove(&request.id);
         self.wake_at(now + interval);
@@ -372,7 +372,7 @@ impl RequestLifecyclePass<'_> {
         }
         let outranks = |evictor: &PoolRequest| {
             evictor.phase == RequestState::Queued
-                && evictor.terms.priority > request.terms.priority
+                && evictor.scheduling.priority > request.scheduling.priority
                 && evictor.may_evict_in(pool)
                 && state.check_not_overdue(&evictor.owner, self.now).is_ok()
         };

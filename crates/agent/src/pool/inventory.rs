@@ -36,10 +36,10 @@ impl PoolRequest {
         QueuedRequest {
             id: self.id,
             owner: self.owner.id.as_str().into(),
-            priority: self.terms.priority,
+            priority: self.scheduling.priority,
             demand,
             quota_amount: weight,
-            duration: self.terms.duration,
+            duration: self.scheduling.duration,
             may_evict: self.may_evict_in(pool),
             not_before: self.not_before,
             is_owner_overdue: overdue_owners.contains(self.owner.id.as_str()),
@@ -48,7 +48,7 @@ impl PoolRequest {
 
     /// Says whether the request has asked to evict, and its owner has the right.
     pub fn may_evict_in(&self, pool: &PoolConfig) -> bool {
-        self.terms.may_evict && self.access.may_evict(pool, &self.owner)
+        self.scheduling.may_evict && self.owner_rights.may_evict(pool, &self.owner)
     }
 }
 
@@ -266,7 +266,7 @@ impl<'a> PoolInventory<'a> {
             Some((request, ..)) => Some(
                 request
                     .expires()
-                    .unwrap_or(now + request.terms.duration)
+                    .unwrap_or(now + request.scheduling.duration)
                     .max(now)
                     + self.pool.grace,
             ),
@@ -282,7 +282,7 @@ impl<'a> PoolInventory<'a> {
             frees_at,
             evictable_request: request
                 .filter(|request| request.ending.is_none() && !is_being_removed)
-                .map(|request| (request.id, request.terms.priority)),
+                .map(|request| (request.id, request.scheduling.priority)),
         }
     }
 
@@ -301,7 +301,7 @@ impl<'a> PoolInventory<'a> {
             .queued()
             .filter(|request| request.pool == self.pool.name);
         let queue = queued.map(|request| {
-            let demand = demands.get(&request.ask, || self.demand(&request.ask));
+            let demand = demands.get(&request.requirements, || self.demand(&request.requirements));
             let mut waiting = request.to_queued(self.pool, demand, &overdue_owners);
             waiting.may_evict &= !have_evicted.contains(&request.id);
             waiting

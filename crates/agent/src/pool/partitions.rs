@@ -4,7 +4,7 @@
 use vgpuctl_core::capacity::{self, DeviceDemand};
 use vgpuctl_core::model::{
     DeviceRef, HostDeviceUsers, ObjectName, PciAddress, Problem, ProblemCode, VgpuTypeRef,
-    WallTime, comma_separated, format_duration,
+    WallTime, comma_separated,
 };
 use vgpuctl_core::schedule::{self, PlacementRefusal};
 
@@ -16,7 +16,7 @@ use super::{
     PoolGpuAvailability, PoolHostContext, PoolInventory, PoolState,
 };
 use crate::pool::admission::{
-    bad_value, check_quota, check_running, check_size, longest_time, over_quota, pools_for_new,
+    bad_value, check_may_hold_without_end, check_quota, check_running, check_size, pools_for_new,
     sort_refusals,
 };
 
@@ -112,26 +112,14 @@ fn allocate_devices(
     devices: &RequestedDevices,
 ) -> Result<Vec<PoolDevice>, Problem> {
     let pool = inventory.pool;
-    if let Some(longest) = longest_time(pool, user) {
-        let refusal = over_quota(
-            pool,
-            format!(
-                "holds of up to {}, and a partition has no end",
-                format_duration(longest)
-            ),
-        );
-        return Err(Problem {
-            remedy: "use `vgpuctl request create`".into(),
-            ..refusal
-        });
-    }
+    check_may_hold_without_end(pool, user)?;
     let (demand, vfs) = match devices {
         RequestedDevices::Matching(device_spec) => {
             if let Some(problem) = inventory.why_never_fits(device_spec) {
                 return Err(problem);
             }
-            let (demand, weight) = inventory.demand(device_spec);
-            check_quota(pool, weight, [])?;
+            let (demand, amount) = inventory.demand(device_spec);
+            check_quota(pool, amount, [])?;
             (demand, Vec::new())
         }
         RequestedDevices::Named(all) => exact_demand(inventory, all)?,
@@ -169,13 +157,13 @@ fn allocate_devices(
         .enumerate()
         .map(device)
         .collect::<Result<Vec<_>, _>>()?;
-    let weight = (
+    let amount = (
         devices.len() as u32,
         devices.iter().map(|device| device.memory_mib).sum(),
     );
     check_quota(
         pool,
-        weight,
+        amount,
         inventory.state.held_by(&user.owner, &pool.name),
     )?;
     Ok(devices)

@@ -36,7 +36,7 @@ pub enum GuestIdentityUncertainty {
     #[default]
     None,
     /// Nothing has watched the guests across a reboot. An observation that shows no stranger ends
-    /// the doubt.
+    /// the uncertainty.
     SinceBoot,
     /// The state may be older than the host, so only the guests that it has are the hold's, for as
     /// long as that lasts.
@@ -141,7 +141,7 @@ impl PoolState {
         }
         self.recovery = Some(StateRecoveryProgress::default());
         for partition in self.partitions.values_mut() {
-            partition.guest_doubt = GuestIdentityUncertainty::Lasting;
+            partition.guest_uncertainty = GuestIdentityUncertainty::Lasting;
             let request = partition.request.map(|id| self.requests.get(&id));
             if request.is_some_and(|request| request.is_none_or(|request| !request.has_devices())) {
                 partition.request = None;
@@ -153,11 +153,12 @@ impl PoolState {
         ));
     }
 
-    pub(super) fn doubt_guests_after_boot(&mut self) {
+    pub(super) fn mark_guests_uncertain_after_boot(&mut self) {
         for partition in self.partitions.values_mut() {
-            if partition.guests.is_some() && partition.guest_doubt == GuestIdentityUncertainty::None
+            if partition.guests.is_some()
+                && partition.guest_uncertainty == GuestIdentityUncertainty::None
             {
-                partition.guest_doubt = GuestIdentityUncertainty::SinceBoot;
+                partition.guest_uncertainty = GuestIdentityUncertainty::SinceBoot;
             }
         }
     }
@@ -239,7 +240,7 @@ impl Partition {
                 .as_ref()
                 .is_some_and(|known| known.contains(guest))
         };
-        self.guest_doubt != GuestIdentityUncertainty::None
+        self.guest_uncertainty != GuestIdentityUncertainty::None
             && !self.guests_on_vfs(context).iter().all(is_known)
     }
 }
@@ -255,11 +256,11 @@ pub fn record_guests(state: &mut PoolState, context: &PoolHostContext) {
         let sees_all =
             context.host_users().claims.unknown.is_empty() && partition.devices.iter().all(is_seen);
         if sees_all
-            && partition.guest_doubt != GuestIdentityUncertainty::Lasting
+            && partition.guest_uncertainty != GuestIdentityUncertainty::Lasting
             && !partition.has_unknown_guest(context)
         {
             partition.guests = Some(partition.guests_on_vfs(context));
-            partition.guest_doubt = GuestIdentityUncertainty::None;
+            partition.guest_uncertainty = GuestIdentityUncertainty::None;
         }
     }
 }

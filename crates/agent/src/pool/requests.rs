@@ -15,8 +15,8 @@ use super::{
     PoolRequest, PoolState, RequestSchedulingOptions, templates,
 };
 use crate::pool::admission::{
-    check_open_requests, check_priority, check_priority_quota, check_quota, check_running,
-    check_size, check_terms, check_text, over_quota,
+    check_priority, check_priority_quota, check_quota, check_request_limits, check_running,
+    check_scheduling, check_size, check_text,
 };
 
 const DEFAULT_PRIORITY: u32 = 101;
@@ -103,7 +103,7 @@ impl RequestSpec {
                 .or(shape.map(|saved| saved.memory_gb))
                 .filter(|gigabytes| *gigabytes > 0),
         };
-        let saved = template.map(|saved| &saved.terms);
+        let saved = template.map(|saved| &saved.scheduling);
         let no_duration = || {
             Problem::invalid(
                 ProblemCode::MissingKey,
@@ -111,7 +111,7 @@ impl RequestSpec {
                 "say for how long, such as 2h, or name a template",
             )
         };
-        let terms = RequestSchedulingOptions {
+        let scheduling = RequestSchedulingOptions {
             priority: self
                 .priority
                 .or(saved.map(|saved| saved.priority))
@@ -136,7 +136,7 @@ impl RequestSpec {
         check_size(device_spec.size)?;
         check_text("type", device_spec.type_name.as_deref().unwrap_or_default())?;
         check_text("model", device_spec.model.as_deref().unwrap_or_default())?;
-        check_terms(&terms)?;
+        check_scheduling(&scheduling)?;
         let cluster_pool = context
             .pools
             .iter()
@@ -145,7 +145,7 @@ impl RequestSpec {
         Ok((
             self.pool.as_ref().or(cluster_pool).cloned(),
             device_spec,
-            terms,
+            scheduling,
         ))
     }
 }
@@ -163,27 +163,15 @@ fn admit(
     state: &PoolState,
     user: &AuthenticatedUser,
     device_spec: &DeviceRequirements,
-    terms: &RequestSchedulingOptions,
+    scheduling: &RequestSchedulingOptions,
 ) -> Result<NewRequestWaitReasons, Problem> {
     let pool = inventory.pool;
-    let (demand, weight) = inventory.demand(device_spec);
+    let (demand, amount) = inventory.demand(device_spec);
     if let Some(problem) = inventory.why_never_fits(device_spec) {
         return Err(problem);
     }
-    check_quota(pool, weight, [])?;
-    check_priority_quota(pool, terms.priority)?;
-    if let Some(longest) = pool
-        .quota
-        .duration
-        .filter(|longest| terms.duration > *longest)
-    {
-        return Err(over_quota(
-            pool,
-            format!("holds of up to {}", format_duration(longest)),
-        ));
-    }
-    check_open_requests(state, pool, user)?;
-    let is_within_quota = check_quota(pool, weight, state.held_by(&user.owner, &pool.name)).is_ok();
+    check_request_limits(state, pool, user, amount, scheduling)?;
+    let is_within_quota = check_quota(pool, amount, state.held_by(&user.owner, &pool.name)).is_ok();
     Ok(NewRequestWaitReasons {
         lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.capacities, &demand)),
         has_queue: state.requests.count_in(&pool.name, RequestState::Queued) > 0,
@@ -200,13 +188,13 @@ pub fn submit(
     spec: &RequestSpec,
 ) -> Result<u64, Vec<Problem>> {
     check_running(context)?;
-    let (pool, device_spec, terms) = spec.complete(state, context)?;
+    let (pool, device_spec, scheduling) = spec.complete(state, context)?;
     let pools = user.pools_for(&context.pools, pool.as_ref())?;
     let mut admitting = Vec::new();
     let mut refusals = Vec::new();
     for pool in pools {
         let inventory = PoolInventory::of(pool, state, context);
-        match admit(&inventory, state, user, &device_spec, &terms) {
+        match admit(&inventory, state, user, &device_spec, &scheduling) {
             Ok(wait) => admitting.push((wait, &pool.name)),
             Err(problem) => refusals.push(problem),
         }
@@ -220,10 +208,10 @@ pub fn submit(
         id: state.counters.requests,
         pool: pool.clone(),
         owner: user.owner.clone(),
-        access: user.rights(),
+        owner_rights: user.rights(),
         template: spec.template.clone(),
-        ask: device_spec,
-        terms,
+        requirements: device_spec,
+        scheduling,
         phase: RequestState::Queued,
         submitted: now,
         not_before: WallTime::default(),
@@ -233,13 +221,13 @@ pub fn submit(
         requeues: 0,
         errors: Vec::new(),
     };
-    let duration = format_duration(request.terms.duration);
-    let priority = request.terms.priority;
+    let duration = format_duration(request.scheduling.duration);
+    let priority = request.scheduling.priority;
     state.history.push(request.history_entry(
         Some(&user.owner),
         format!(
             "queue in {pool} for {}, for {duration} at priority {priority}",
-            request.ask
+            request.requirements
         ),
     ));
     state.requests.insert(request);
@@ -269,7 +257,7 @@ pub fn set_priority(
 ) -> Result<(), Vec<Problem>> {
     let mut request = find(state, user, id)?.clone();
     check_priority(priority)?;
-    if !user.is_administrator && priority > request.terms.priority {
+    if !user.is_administrator && priority > request.scheduling.priority {
         for pool in user.pools_for(&context.pools, Some(&request.pool))? {
             check_priority_quota(pool, priority)?;
         }
@@ -281,7 +269,7 @@ pub fn set_priority(
             "a priority can change only in the queue",
         ));
     }
-    request.terms.priority = priority;
+    request.scheduling.priority = priority;
     state
         .history
         .push(request.history_entry(Some(&user.owner), format!("set the priority to {priority}")));

@@ -83,8 +83,13 @@ fn only_adds_requests(old: &PoolState, state: &PoolState) -> bool {
 }
 
 impl SharedPoolState {
+    /// Keeps the state on the local host.
     pub fn new(host: Host) -> Self {
         let store = Box::new(SqlitePoolStore::new(&host.root));
+        Self::with_store(host, store)
+    }
+
+    fn with_store(host: Host, store: Box<dyn PoolStore>) -> Self {
         let starting = Problem::failed(
             ProblemCode::Starting,
             "the daemon's first run is not over",
@@ -234,9 +239,9 @@ impl SharedPoolState {
         let store::LoadedPoolState {
             mut state,
             damage,
-            doubt,
+            uncertainty,
         } = self.writer().store.load()?;
-        let Some(doubt) = doubt else {
+        let Some(uncertainty) = uncertainty else {
             for damage in &damage {
                 tracing::warn!(
                     "{}. Another copy of the pools' state is whole",
@@ -245,14 +250,14 @@ impl SharedPoolState {
             }
             return Ok(state);
         };
-        let causes = [vec![doubt.to_owned()], damage].concat().join("; ");
+        let causes = [vec![uncertainty.to_owned()], damage].concat().join("; ");
         let causes = escape_line(&causes);
         tracing::error!(
             code = ProblemCode::StateRecovered.name(),
             "the pools' state is checked against the host: {causes}"
         );
         let old = state.clone();
-        state.begin_recovery(doubt, self.now());
+        state.begin_recovery(uncertainty, self.now());
         state.counters.commits += 1;
         self.writer()
             .store

@@ -84,8 +84,8 @@ pub struct Partition {
     /// These are the guests that were last seen on a hold's VFs, each by its UUID or else its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guests: Option<BTreeSet<String>>,
-    #[serde(default)]
-    pub guest_doubt: GuestIdentityUncertainty,
+    #[serde(default, rename = "guest_doubt")]
+    pub guest_uncertainty: GuestIdentityUncertainty,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,10 +187,13 @@ pub struct PoolRequest {
     pub id: u64,
     pub pool: ObjectName,
     pub owner: ResourceOwner,
-    pub access: OwnerRights,
+    #[serde(rename = "access")]
+    pub owner_rights: OwnerRights,
     pub template: Option<ObjectName>,
-    pub ask: DeviceRequirements,
-    pub terms: RequestSchedulingOptions,
+    #[serde(rename = "ask")]
+    pub requirements: DeviceRequirements,
+    #[serde(rename = "terms")]
+    pub scheduling: RequestSchedulingOptions,
     pub phase: RequestState,
     pub submitted: WallTime,
     /// After a failure the request waits until this time before it is tried again.
@@ -319,7 +322,7 @@ impl Partition {
             auto_resets: 0,
             last_auto_reset: None,
             guests: None,
-            guest_doubt: GuestIdentityUncertainty::None,
+            guest_uncertainty: GuestIdentityUncertainty::None,
         }
     }
 
@@ -403,7 +406,8 @@ impl Partition {
 
 impl PoolRequest {
     pub fn expires(&self) -> Option<WallTime> {
-        self.started.map(|started| started + self.terms.duration)
+        self.started
+            .map(|started| started + self.scheduling.duration)
     }
 
     pub fn has_devices(&self) -> bool {

@@ -8,7 +8,7 @@ use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::state::history_entry;
 use super::{AuthenticatedUser, PoolState, RequestSchedulingOptions, ResourceOwner};
-use crate::pool::admission::{bad_value, check_size, check_terms, check_text};
+use crate::pool::admission::{bad_value, check_scheduling, check_size, check_text};
 
 const MAX_TEMPLATES_PER_USER: usize = 256;
 
@@ -25,7 +25,8 @@ pub struct RequestTemplate {
     pub shape: String,
     /// A value of 0 asks for a whole GPU.
     pub memory_gb: u32,
-    pub terms: RequestSchedulingOptions,
+    #[serde(rename = "terms")]
+    pub scheduling: RequestSchedulingOptions,
     /// If this is false, the idle timeout is stored but has no effect.
     pub enforces_idle_timeout: bool,
 }
@@ -36,7 +37,7 @@ impl RequestTemplate {
         check_text("instanceType", &self.instance_type)?;
         check_text("gpuShape", &self.shape)?;
         check_size(self.size)?;
-        check_terms(&self.terms)?;
+        check_scheduling(&self.scheduling)?;
         if self.nodes == 0 {
             Err(bad_value("`numberOfGPUNodes` is 0", "write 1"))
         } else {
@@ -46,7 +47,7 @@ impl RequestTemplate {
 
     pub fn idle_timeout(&self) -> Option<Duration> {
         if self.enforces_idle_timeout {
-            self.terms.idle_timeout
+            self.scheduling.idle_timeout
         } else {
             None
         }

@@ -322,7 +322,7 @@ pub fn claim_warnings(claims: &HostClaims) -> Vec<Problem> {
         Problem::warning(
             ProblemCode::SnapshotsUnreadable,
             message,
-            "run as root, or mend that path",
+            "run as root, or fix that path",
         )
     });
     unknown.chain(snapshots).collect()

@@ -248,7 +248,7 @@ impl DriftController {
                 drift.idle_since[part].is_some_and(|since| since + settings.settle() <= now)
             };
             let (settled, recent) = drift.idle_since.keys().copied().partition(has_settled);
-            let is_unasked = self
+            let is_unapplied = self
                 .requested_gpus
                 .as_ref()
                 .is_some_and(|requested_gpus| !requested_gpus.contains(gpu));
@@ -256,7 +256,7 @@ impl DriftController {
                 settled,
                 recent,
                 released: BTreeSet::new(),
-                awaits_apply: is_unasked || drift.unfinished && !settings.finish_blocked(),
+                awaits_apply: is_unapplied || drift.unfinished && !settings.finish_blocked(),
                 was_managed: drift.was_managed,
                 backoff: drift
                     .retry

@@ -262,16 +262,15 @@ impl PlanExecutor<'_, '_> {
         let gpu = self.gpu_run.gpu.address;
         let mut has_withdrawn = false;
         for step in &plan.steps {
-            let start = match step {
-                Step::DestroyMigInstance(instance) | Step::SetComputeInstances(instance) => {
-                    Some(instance.span.start)
-                }
-                _ if step.rebinds() => None,
-                _ => continue,
-            };
-            containers::remove_mount_sources(&host.root, gpu, start).map_err(|error| {
-                files::cannot_write(&host.root.path(paths::SHARE_MOUNT_SOURCES), &error)
-            })?;
+            let start = step
+                .disturbed_mig_instance()
+                .map(|instance| instance.span.start);
+            if start.is_none() && !step.rebinds() {
+                continue;
+            }
+            containers::remove_mount_sources(&host.root, gpu, start).map_err(
+                files::write_problem(&host.root.path(paths::SHARE_MOUNT_SOURCES)),
+            )?;
             has_withdrawn = true;
         }
         if !has_withdrawn {
@@ -301,7 +300,7 @@ impl PlanExecutor<'_, '_> {
             applied.scheduler = applied.scheduler.or(gpu.scheduler);
         }
         let mut target = plan.result.clone();
-        // Until there are VFs their addresses are only foretold, and so are the UUIDs derived from them.
+        // Until there are VFs their addresses are only predicted, and so are the UUIDs derived from them.
         if target.vfs && gpu.vfs.is_empty() {
             target.vgpus.clear();
         }
@@ -319,16 +318,9 @@ impl PlanExecutor<'_, '_> {
 
     /// Stops after a rebind, since what follows was planned without seeing its outcome.
     fn run_steps(&mut self, plan: &GpuPlan, mut guards: Vec<Box<dyn Send>>) -> Result<(), Problem> {
-        let is_guarded = |step: &Step| {
-            step.removes()
-                || matches!(
-                    step,
-                    Step::SetParams { .. } | Step::SetComputeInstances(_) | Step::BindDriver { .. }
-                )
-        };
         let mut first_failure = Ok(());
         for (index, step) in plan.steps.iter().enumerate() {
-            if !plan.steps[index..].iter().any(is_guarded) {
+            if !plan.steps[index..].iter().any(Step::needs_guard) {
                 guards.clear();
             }
             match self.perform(step) {

@@ -61,7 +61,7 @@ pub fn reconcile_gpu(
             .request
             .repair_policy
             .as_ref()
-            .map(|unasked| unasked.for_gpu(address)),
+            .map(|policy| policy.for_gpu(address)),
         created_parts: BTreeSet::new(),
     };
     let mut observed = gpu_run.observe_when_ready();
@@ -269,7 +269,9 @@ fn choose_goal<'a>(
         ) => gpu_run.record.is_some().then_some(PlanGoal::LastApplied),
         (ReconcileMode::Reset, _) if recovery::can_be_reset(gpu_run) => Some(PlanGoal::Recover),
         // A teardown can hang on a GPU that only a reboot cures.
-        (ReconcileMode::Reset, _) if gpu_run.health.cure() == Some(RequiredGpuRecovery::Reboot) => {
+        (ReconcileMode::Reset, _)
+            if gpu_run.health.required_recovery() == Some(RequiredGpuRecovery::Reboot) =>
+        {
             None
         }
         (ReconcileMode::Reset, _) => gpu_run.record.is_some().then_some(PlanGoal::Reset),
@@ -372,7 +374,7 @@ fn pursue_goal(
         problems.retain(|problem| problem.code != ProblemCode::DeviceSettling);
         if !blocked_steps.is_empty() && !problems.iter().any(Problem::is_error) {
             let message =
-                format!("{address} has a change waiting, which the daemon does not make unasked");
+                format!("{address} has a change waiting, which the daemon does not make by itself");
             problems.push(Problem::warning(
                 ProblemCode::AwaitsApply,
                 message,

@@ -143,7 +143,7 @@ impl<'a> GpuReconcileContext<'a> {
             .request
             .repair_policy
             .as_ref()
-            .is_none_or(|unasked| unasked.waits_for_driver);
+            .is_none_or(|policy| policy.waits_for_driver);
         if run.request.mode == ReconcileMode::Observe || !may_wait || !self.awaits_driver() {
             return Ok(());
         }

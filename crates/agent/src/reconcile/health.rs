@@ -40,7 +40,8 @@ struct HealthRecord {
     /// The GPU has been reset since its last fault. The faults stay until its layout is back.
     is_reset: bool,
     /// vgpuctl has begun a reset that nobody asked for, and begins no second one.
-    has_reset_unasked: bool,
+    #[serde(rename = "has_reset_unasked")]
+    has_reset_automatically: bool,
     /// The GPU has had an active NVLink in this boot. A fault can take the links down, and leave the peers affected.
     #[serde(default)]
     has_had_nvlink: bool,
@@ -95,7 +96,7 @@ impl<'a> HealthTracker<'a> {
                 message,
                 host.kernel.date(),
             );
-            tracker.record.has_reset_unasked = true;
+            tracker.record.has_reset_automatically = true;
         }
         tracker.record_xids(xids);
         tracker
@@ -222,26 +223,26 @@ impl<'a> HealthTracker<'a> {
         &self.record.faults
     }
 
-    pub fn cure(&self) -> Option<RequiredGpuRecovery> {
+    pub fn required_recovery(&self) -> Option<RequiredGpuRecovery> {
         self.record.faults.iter().map(|fault| fault.cure).max()
     }
 
     /// Returns whether the GPU still needs a reset, and not only its layout.
     pub fn needs_reset(&self) -> bool {
-        self.cure() == Some(RequiredGpuRecovery::Reset) && !self.record.is_reset
+        self.required_recovery() == Some(RequiredGpuRecovery::Reset) && !self.record.is_reset
     }
 
     pub fn is_reset(&self) -> bool {
         self.record.is_reset
     }
 
-    pub fn has_reset_unasked(&self) -> bool {
-        self.record.has_reset_unasked
+    pub fn has_reset_automatically(&self) -> bool {
+        self.record.has_reset_automatically
     }
 
     /// Stores that a reset begins, so that not even a killed run leads to a second one that nobody asked for.
     pub fn begin_reset(&mut self, is_asked: bool) -> Result<(), Problem> {
-        self.record.has_reset_unasked |= !is_asked;
+        self.record.has_reset_automatically |= !is_asked;
         self.save()
     }
 
@@ -251,9 +252,9 @@ impl<'a> HealthTracker<'a> {
         self.has_just_failed = false;
         self.record.users_at_fault.clear();
         self.record.is_reset = self
-            .cure()
+            .required_recovery()
             .is_some_and(|cure| cure <= RequiredGpuRecovery::Reset);
-        self.record.has_reset_unasked &= !is_asked;
+        self.record.has_reset_automatically &= !is_asked;
     }
 
     /// Ends the faults of a GPU that has been reset and has its layout again, unless the rebuilding has met new ones.
@@ -280,7 +281,7 @@ impl<'a> HealthTracker<'a> {
 
 /// Returns the functions that Nova must not be offered: those that are cordoned, and the free ones of failed GPUs. The
 /// report may be of only some GPUs, and the others count as they were last stored.
-pub fn kept_from_nova(
+pub fn kept_from_nova_on_whole_host(
     host: &Host,
     report: &ReconcileReport,
 ) -> Result<BTreeSet<PciAddress>, Problem> {

@@ -235,7 +235,7 @@ impl HostReconcileContext<'_> {
                     "`vgpuctl apply` creates it".to_owned()
                 }
                 Some(gpu) => {
-                    format!("it belongs on {gpu}, and returns once that GPU's problem is mended")
+                    format!("it belongs on {gpu}, and returns once that GPU's problem is fixed")
                 }
                 None => format!("{advice}, or take the device out of the guest"),
             };

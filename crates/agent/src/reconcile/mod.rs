@@ -44,7 +44,7 @@ pub use claims::{
 };
 pub use cordon::{cordoned, set_cordoned};
 pub use drift::{DriftController, ReleasedPartsByGpu};
-pub use health::kept_from_nova;
+pub use health::kept_from_nova_on_whole_host;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{GpuObservation, GpuReconcileReport, HostObservation, ReconcileReport};
 pub use store::{GpuRecordStore, load_checked, load_document, save_document};

@@ -1,4 +1,4 @@
-//! Decides whether a failed GPU may be reset unasked, and tells the operator what else would cure it.
+//! Decides whether a failed GPU may be reset automatically, and tells the operator what else would cure it.
 
 use vgpuctl_core::model::{
     GpuFault, GpuFaultCode, GpuHealth, GpuState, HealthState, HostProcess, Layout, PciAddress,
@@ -22,7 +22,7 @@ pub fn can_be_reset(gpu_run: &GpuReconcileContext<'_>) -> bool {
 }
 
 /// Returns the plan of a reset that nobody has asked for, or else the remedy that takes its place.
-fn unasked_reset(gpu_run: &GpuReconcileContext<'_>) -> Result<GpuPlan, String> {
+fn automatic_reset(gpu_run: &GpuReconcileContext<'_>) -> Result<GpuPlan, String> {
     let address = gpu_run.gpu.address;
     let by_hand =
         format!("run `nvidia-smi -r -i {address}`, and then `vgpuctl reset {address} --done`");
@@ -31,9 +31,9 @@ fn unasked_reset(gpu_run: &GpuReconcileContext<'_>) -> Result<GpuPlan, String> {
             "once nothing uses it, reboot the host, or {by_hand}"
         ));
     }
-    if gpu_run.health.has_reset_unasked() {
+    if gpu_run.health.has_reset_automatically() {
         return Err(format!(
-            "vgpuctl tries a reset unasked only once: run `vgpuctl reset {address}`, or turn the host's power off and on"
+            "vgpuctl tries an automatic reset only once: run `vgpuctl reset {address}`, or turn the host's power off and on"
         ));
     }
     if gpu_run.health.has_had_nvlink() {
@@ -82,7 +82,7 @@ fn unasked_reset(gpu_run: &GpuReconcileContext<'_>) -> Result<GpuPlan, String> {
     }
 }
 
-/// Resets a GPU that needs it and may be reset unasked. A run that only observes returns the steps
+/// Resets a GPU that needs it and may be reset automatically. A run that only observes returns the steps
 /// without taking them.
 pub fn recover(
     gpu_run: &mut GpuReconcileContext<'_>,
@@ -91,7 +91,7 @@ pub fn recover(
     if !gpu_run.health.needs_reset() {
         return Vec::new();
     }
-    match (gpu_run.run.request.mode, unasked_reset(gpu_run)) {
+    match (gpu_run.run.request.mode, automatic_reset(gpu_run)) {
         (ReconcileMode::Observe, Ok(plan)) => plan.steps,
         (ReconcileMode::Apply, Ok(_)) => {
             let outcome = execute(gpu_run, PlanGoal::Recover);
@@ -136,7 +136,8 @@ pub fn confirm_reset(gpu_run: &mut GpuReconcileContext<'_>) -> Result<(), Proble
 pub fn keeps_its_layout(gpu_run: &GpuReconcileContext<'_>) -> bool {
     // A GPU that is on another driver has to return to NVIDIA's for its reset.
     let awaits_reset = gpu_run.health.needs_reset() && gpu_run.gpu.is_on_required_driver();
-    gpu_run.health.cure() == Some(RequiredGpuRecovery::Reboot) || awaits_reset && !gpu_run.pooled
+    gpu_run.health.required_recovery() == Some(RequiredGpuRecovery::Reboot)
+        || awaits_reset && !gpu_run.pooled
 }
 
 /// Ends the faults of a GPU that is cured, and puts its health in a report that is otherwise whole.
@@ -149,11 +150,11 @@ pub fn conclude(gpu_run: &mut GpuReconcileContext<'_>, report: &mut GpuReconcile
     }
     users_since_fault(gpu_run);
     let address = gpu_run.gpu.address;
-    let remedy = match gpu_run.health.cure() {
+    let remedy = match gpu_run.health.required_recovery() {
         Some(RequiredGpuRecovery::Reset) if gpu_run.health.is_reset() => {
             "it has been reset, and is offered again once `vgpuctl apply` has restored its layout".to_owned()
         }
-        Some(RequiredGpuRecovery::Reset) => match unasked_reset(gpu_run) {
+        Some(RequiredGpuRecovery::Reset) => match automatic_reset(gpu_run) {
             Ok(_) => {
                 "run `vgpuctl apply`, or the daemon resets it once it has been idle for `[daemon] settle`"
                     .to_owned()
@@ -216,7 +217,7 @@ fn usual_remedy(cure: Option<RequiredGpuRecovery>, gpu: PciAddress) -> String {
 
 fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReconcileReport) {
     let address = report.pci_address;
-    let state = match health.cure() {
+    let state = match health.required_recovery() {
         None => return,
         Some(RequiredGpuRecovery::Inspection) => HealthState::Degraded,
         Some(RequiredGpuRecovery::Reset | RequiredGpuRecovery::Reboot) => HealthState::Failed,

@@ -145,7 +145,7 @@ impl<'a> GpuRecordStore<'a> {
             Problem::failed(
                 ProblemCode::StateUnreadable,
                 format!("cannot read {}: {error}", dir.display()),
-                "mend that directory",
+                "fix that directory",
             )
         };
         let names =

@@ -45,7 +45,7 @@ impl Service {
                 (
                     request.ended.map(Reverse),
                     !request.has_devices(),
-                    Reverse(request.terms.priority),
+                    Reverse(request.scheduling.priority),
                     request.id,
                 )
             });

@@ -70,7 +70,10 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
         });
     }
     problems.extend(estimate.and_then(|estimate| warning_of(estimate.wait_reason)));
-    if is_queued && request.terms.may_evict && !request.may_evict_in(&context.pool(&request.pool)) {
+    if is_queued
+        && request.scheduling.may_evict
+        && !request.may_evict_in(&context.pool(&request.pool))
+    {
         let message = format!(
             "it evicts nobody, as its owner is not among the `evictors` of the pool {}",
             request.pool
@@ -96,15 +99,15 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
         state: request.phase,
         reason: ending.map(|ending| ending.reason),
         evicted_by: ending.and_then(|ending| ending.evicted_by),
-        size: request.ask.size,
-        type_name: request.ask.type_name.clone(),
-        model: request.ask.model.clone(),
-        memory_gb: request.ask.memory_gb,
-        priority: request.terms.priority,
-        duration_seconds: request.terms.duration.as_secs(),
-        idle_timeout_seconds: request.terms.idle_timeout.map(|time| time.as_secs()),
-        may_evict: request.terms.may_evict,
-        requeue_on_failure: request.terms.requeue_on_failure,
+        size: request.requirements.size,
+        type_name: request.requirements.type_name.clone(),
+        model: request.requirements.model.clone(),
+        memory_gb: request.requirements.memory_gb,
+        priority: request.scheduling.priority,
+        duration_seconds: request.scheduling.duration.as_secs(),
+        idle_timeout_seconds: request.scheduling.idle_timeout.map(|time| time.as_secs()),
+        may_evict: request.scheduling.may_evict,
+        requeue_on_failure: request.scheduling.requeue_on_failure,
         requeues: request.requeues,
         position: estimate.map(|estimate| estimate.position),
         estimated_start: text(estimate.and_then(|estimate| estimate.start)),

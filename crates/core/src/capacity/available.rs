@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::slots;
 use super::{GpuCapacity, PlaceableTypes};
 use crate::model::{MigProfile, ObservedGpu, TypeCatalogue, VgpuType, VgpuTypeId};
-use crate::plan::slots;
 
 fn count(items: impl Iterator) -> u32 {
     u32::try_from(items.count()).unwrap_or(u32::MAX)

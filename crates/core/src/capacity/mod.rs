@@ -1,12 +1,15 @@
 //! The one model of what fits on a GPU.
 //!
 //! A [`GpuCapacity`] is a GPU with what is on it. Pools [`place`] their devices on these, and `types` and the metrics count the
-//! room that is left in one. The planner, which may also move devices, searches by the two rules below.
+//! room that is left in one. The planner, which may also move devices, asks `layout_fit` about a whole layout.
 
 mod available;
 mod gpu_capacity;
+pub(crate) mod layout_demand;
+pub(crate) mod layout_fit;
 mod placeable_types;
 mod placement;
+pub(crate) mod slots;
 
 pub use available::{room_for_profile, room_for_type};
 pub use gpu_capacity::GpuCapacity;
@@ -17,12 +20,12 @@ use crate::model::{MigProfileName, VgpuTypeId};
 
 /// Says whether a profile takes the GPU's one set of media engines. Instances of two such profiles exclude one
 /// another, though the driver does not say so.
-pub fn takes_media_engines(profile: &MigProfileName) -> bool {
+fn takes_media_engines(profile: &MigProfileName) -> bool {
     profile.suffix.starts_with("+me")
 }
 
 /// Says whether two time-sliced types, each given with its size, can be on a GPU that is not in mixed-size mode.
-pub fn share_equal_size_mode<Size: PartialEq>(
+fn share_equal_size_mode<Size: PartialEq>(
     mixes_series: bool,
     one: (&VgpuTypeId, Size),
     other: (&VgpuTypeId, Size),

@@ -106,7 +106,7 @@ pub enum UnknownClaimsReason {
 impl UnknownClaimsReason {
     pub fn remedy(&self) -> String {
         match self {
-            Self::Unreadable(_) => "run as root, or mend that path".to_owned(),
+            Self::Unreadable(_) => "run as root, or fix that path".to_owned(),
             Self::Missing {
                 remedy: Some(remedy),
                 ..

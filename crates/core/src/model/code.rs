@@ -198,7 +198,7 @@ pub enum ProblemCode {
     StateUnreadable,
     /// A file cannot be written.
     WriteFailed,
-    /// A stored file is [damaged](state.md#damage), and not mended yet.
+    /// A stored file is [damaged](state.md#damage), and not repaired yet.
     StateDamaged,
     /// A partition keeps a device whose owner is not known.
     StateRecovered,
@@ -318,7 +318,7 @@ pub enum ProblemCode {
     DomainDirDropped,
     /// A guest names an mdev that does not exist, or a VF that has no vGPU.
     GuestDeviceMissing,
-    /// The daemon does not make this change unasked.
+    /// The daemon does not make this change by itself.
     AwaitsApply,
     /// A change waits, because its GPU [has failed](health.md#what-is-withdrawn).
     AwaitsCure,
@@ -360,8 +360,8 @@ pub enum ProblemCode {
     OwnerOverdue,
     /// A request's owner is not among the pool's `evictors`.
     MayNotEvict,
-    /// A stored file has been mended from a copy.
-    StateMended,
+    /// A stored file has been repaired from a copy.
+    StateRepaired,
     /// A stored file's copy cannot be written.
     CopyFailed,
     /// A new `max_inst` waits until the GPU has no share.

@@ -145,17 +145,70 @@ impl Step {
         }
     }
 
+    /// Says whether no guest may open the plan's devices until this step is over.
+    pub fn needs_guard(&self) -> bool {
+        match self {
+            Self::BindDriver { .. }
+            | Self::RemoveVgpu(_)
+            | Self::DestroyMigInstance(_)
+            | Self::DisableVfs
+            | Self::SetComputeInstances(_)
+            | Self::SetParams { .. }
+            | Self::UndefineVgpu(_) => true,
+            Self::ResetGpu
+            | Self::SetMigMode { .. }
+            | Self::CancelMigModeChange
+            | Self::EnableVfs { .. }
+            | Self::CreateMigInstance(_)
+            | Self::SetMixedSize { .. }
+            | Self::SetScheduler(_)
+            | Self::CreateVgpu(_)
+            | Self::DefineVgpu(_) => false,
+        }
+    }
+
+    /// Gives the MIG instance that the step destroys or divides anew, which no container may be using.
+    pub fn disturbed_mig_instance(&self) -> Option<&MigInstance> {
+        match self {
+            Self::DestroyMigInstance(instance) | Self::SetComputeInstances(instance) => {
+                Some(instance)
+            }
+            Self::BindDriver { .. }
+            | Self::RemoveVgpu(_)
+            | Self::DisableVfs
+            | Self::ResetGpu
+            | Self::SetMigMode { .. }
+            | Self::CancelMigModeChange
+            | Self::EnableVfs { .. }
+            | Self::CreateMigInstance(_)
+            | Self::SetMixedSize { .. }
+            | Self::SetScheduler(_)
+            | Self::CreateVgpu(_)
+            | Self::SetParams { .. }
+            | Self::DefineVgpu(_)
+            | Self::UndefineVgpu(_) => None,
+        }
+    }
+
     pub fn uses_nvml(&self) -> bool {
-        matches!(
-            self,
+        match self {
             Self::DestroyMigInstance(_)
-                | Self::SetMigMode { .. }
-                | Self::CancelMigModeChange
-                | Self::CreateMigInstance(_)
-                | Self::SetComputeInstances(_)
-                | Self::SetMixedSize { .. }
-                | Self::SetScheduler(_)
-        )
+            | Self::SetMigMode { .. }
+            | Self::CancelMigModeChange
+            | Self::CreateMigInstance(_)
+            | Self::SetComputeInstances(_)
+            | Self::SetMixedSize { .. }
+            | Self::SetScheduler(_) => true,
+            Self::BindDriver { .. }
+            | Self::RemoveVgpu(_)
+            | Self::DisableVfs
+            | Self::ResetGpu
+            | Self::EnableVfs { .. }
+            | Self::CreateVgpu(_)
+            | Self::SetParams { .. }
+            | Self::DefineVgpu(_)
+            | Self::UndefineVgpu(_) => false,
+        }
     }
 
     /// Says whether this step writes or deletes the mdevctl definition of a vGPU that `other` made or removed.

@@ -277,7 +277,7 @@ impl HostDeviceUsers {
         };
         let unseen =
             || "the kernel says that a process has it open, but /proc shows none".to_owned();
-        let doubt = (refused && holders.is_empty())
+        let uncertainty = (refused && holders.is_empty())
             .then(|| self.describe_hidden_holders().unwrap_or_else(unseen));
         let are_all = |origin: ClaimOrigin| {
             !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin)
@@ -286,7 +286,7 @@ impl HostDeviceUsers {
             kind,
             guests,
             holders,
-            busy_reason: doubt,
+            busy_reason: uncertainty,
             is_only_in_save_images: are_all(ClaimOrigin::SaveImage),
             is_created_at_start: are_all(ClaimOrigin::CreatedAtStart),
             ..DeviceUse::default()

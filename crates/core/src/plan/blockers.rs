@@ -266,7 +266,7 @@ fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse
             .filter(|guest| guest.running)
             .map(|guest| &guest.name),
     );
-    let doubt = usage.busy_reason.clone();
+    let uncertainty = usage.busy_reason.clone();
     let (code, who, remedy) = if !running.is_empty() {
         let remedy = format!("migrate or delete {running}, or leave the GPU as it is");
         (
@@ -275,7 +275,7 @@ fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse
             remedy,
         )
     } else if usage.is_running() {
-        let who = doubt.unwrap_or_else(|| match usage.holders.as_slice() {
+        let who = uncertainty.unwrap_or_else(|| match usage.holders.as_slice() {
             [] => "the driver says that a guest is running on it".to_owned(),
             holders => format!("it is held by {}", comma_separated(holders)),
         });
@@ -290,13 +290,13 @@ fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse
     } else if let Some(unknown) = &usage.unknown_claims {
         (
             ProblemCode::DeviceClaimed,
-            doubt.unwrap_or_default(),
+            uncertainty.unwrap_or_default(),
             unknown.remedy(),
         )
     } else {
         (
             ProblemCode::DeviceSettling,
-            doubt.unwrap_or_default(),
+            uncertainty.unwrap_or_default(),
             "wait for `[daemon] settle` to pass".to_owned(),
         )
     };

@@ -39,8 +39,8 @@ pub fn fill_in(mut gpu: ObservedGpu, record: Option<&GpuRecord>) -> ObservedGpu 
         gpu.model = record.model.clone().or(gpu.model);
     }
     // The mdev bus may be there for another card, so it does not rule out vendor VFIO.
-    let is_doubtful = gpu.nvml_unavailable.is_some() || gpu.interface == VgpuInterface::Mdev;
-    if gpu.vfs.is_empty() && is_doubtful && record.applied.vfs {
+    let is_uncertain = gpu.nvml_unavailable.is_some() || gpu.interface == VgpuInterface::Mdev;
+    if gpu.vfs.is_empty() && is_uncertain && record.applied.vfs {
         gpu.interface = record.interface;
     }
     match (&mut gpu.catalogue, &record.catalogue) {

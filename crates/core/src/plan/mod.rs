@@ -10,11 +10,11 @@
 //! | Why does a vGPU stay that no definition asks for? | `baseline.rs` adopts a busy one, `restore.rs` tolerates an idle one, and `pooled.rs` keeps a busy one in a pool |
 //! | Which devices count, and which of them are busy? | `devices.rs` |
 //! | Which definition does a GPU follow? | `select.rs`, and `near_miss.rs` for a `match` that selects nothing |
-//! | What does a definition ask for? | `resolve/mod.rs`, `equal.rs` for `equal_vgpus`, and `demand.rs` for the result |
-//! | Why is a definition refused? | `resolve/checks.rs`, `fit.rs` for capacity, and `nova.rs` for Nova's limits |
+//! | What does a definition ask for? | `resolve/mod.rs`, `equal.rs` for `equal_vgpus`, and `../capacity/layout_demand.rs` for the result |
+//! | Why is a definition refused? | `resolve/checks.rs`, `../capacity/layout_fit.rs` for capacity, and `nova.rs` for Nova's limits |
 //! | Where does each MIG instance go? | `arrange/mod.rs` |
 //! | Which vGPUs stay, and which VF does a new one get? | `arrange/vgpus.rs` |
-//! | Which framebuffer slot does a vGPU get? | `slots.rs`, and `steps/pins.rs` for the 550 driver |
+//! | Which framebuffer slot does a vGPU get? | `../capacity/slots.rs`, and `steps/pins.rs` for the 550 driver |
 //! | Which UUID does a vGPU get? | `uuids.rs` |
 //! | In what order do the steps run? | `steps/mod.rs` |
 //! | When is a pending change of MIG mode cancelled? | `steps/pending_mode.rs` |
@@ -26,12 +26,10 @@
 mod arrange;
 mod baseline;
 mod blockers;
-mod demand;
 mod devices;
 mod driver;
 mod equal;
 mod fill_in;
-mod fit;
 mod near_miss;
 mod nova;
 mod on_demand;
@@ -40,23 +38,22 @@ mod resolve;
 mod restore;
 mod salvage;
 mod select;
-pub(crate) mod slots;
 mod snapshots;
 mod steps;
 mod uuids;
 
 use std::collections::BTreeSet;
 
+use crate::capacity::layout_demand::LayoutDemand;
 use arrange::ArrangeOptions;
-use demand::LayoutDemand;
 use devices::{KnownDevices, KnownVgpu};
 use uuid::Uuid;
 
 use crate::config::NovaSettings;
 use crate::model::{
     DeviceRef, DeviceUse, GpuRecord, GpuVgpusSpec, HostDeviceUsers, Layout, LayoutSpec,
-    MdevctlDefinition, ObservedGpu, PciAddress, Problem, Step, TypeCatalogue, Vgpu, VgpuIdentity,
-    VgpuInterface, VgpuType, VgpuTypeId,
+    MdevctlDefinition, ObservedGpu, PciAddress, Problem, ProblemCode, Step, TypeCatalogue, Vgpu,
+    VgpuIdentity, VgpuInterface, VgpuType, VgpuTypeId,
 };
 
 pub use driver::observation_problem;
@@ -298,7 +295,7 @@ fn plan_goal(
         restoring: false,
     };
     let arrangement = arrange::arrange(&demand, input, devices, options)
-        .ok_or_else(|| vec![fit::does_not_fit(input)])?;
+        .ok_or_else(|| vec![does_not_fit(input)])?;
     let (mut steps, guards) = steps::steps_to(&arrangement, input, devices, true);
     if matches!(goal, PlanGoal::Recover) {
         steps::add_gpu_reset(&mut steps);
@@ -327,4 +324,13 @@ fn plan_goal(
         problems,
         ..GpuPlan::default()
     })
+}
+
+fn does_not_fit(input: &PlannerInput<'_>) -> Problem {
+    let message = format!("the layout does not fit on {}", input.gpu.address);
+    Problem::failed(
+        ProblemCode::DoesNotFit,
+        message,
+        "`vgpuctl types` shows what its driver offers",
+    )
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::PlannerInput;
-use super::demand::LayoutDemand;
+use crate::capacity::layout_demand::LayoutDemand;
 use crate::config::NovaRelease;
 use crate::model::{
     LayoutSpec, PciAddress, Problem, ProblemCode, VgpuInterface, VgpuTypeId, comma_separated,

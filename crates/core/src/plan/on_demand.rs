@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
-use super::{PlannerInput, fit};
+use super::PlannerInput;
+use crate::capacity::layout_demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
+use crate::capacity::layout_fit;
 use crate::model::{Claim, Layout, OnDemandVgpu, PciAddress, Vgpu, VgpuInterface};
 
 /// One vGPU, and the claim that asks for it.
@@ -150,8 +151,8 @@ impl<'a> OnDemandVgpuFitCheck<'a> {
             ..WantedVgpu::any(&vgpu.type_id)
         });
         let is_mix_allowed =
-            self.layout.mixed_size || fit::fits_equal(&self.demand, gpu, catalogue);
-        if is_mix_allowed && fit::fits(&self.demand, gpu, catalogue) {
+            self.layout.mixed_size || layout_fit::fits_equal(&self.demand, gpu, catalogue);
+        if is_mix_allowed && layout_fit::fits(&self.demand, gpu, catalogue) {
             return Some(parent);
         }
         self.demand.vgpus.pop();

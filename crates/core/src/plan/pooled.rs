@@ -3,8 +3,10 @@
 //! it.
 
 use super::PlannerInput;
-use super::demand::{LayoutDemand, MigInstanceShape, PoolChosenPlaces, WantedVgpu};
 use super::devices::{KnownDevices, KnownVgpu, find_instance};
+use crate::capacity::layout_demand::{
+    LayoutDemand, MigInstanceShape, PoolChosenPlaces, WantedVgpu,
+};
 use crate::model::{Layout, PoolLayout, Problem, ProblemCode, Vgpu, plural};
 
 pub fn demand(

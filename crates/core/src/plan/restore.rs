@@ -7,13 +7,13 @@
 use std::cmp::Reverse;
 
 use super::arrange::{ArrangeOptions, DeviceArrangement, arrange};
-use super::demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use super::devices::{
     KnownDevices, KnownVgpu, find_instance, find_vgpu, has_scheduler, same_device,
 };
 use super::driver::plan_driver_binding;
 use super::resolve::no_sriov;
-use super::{GpuPlan, PlannerInput, blockers, fit, steps};
+use super::{GpuPlan, PlannerInput, blockers, does_not_fit, steps};
+use crate::capacity::layout_demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use crate::model::{Layout, MigInstance, Problem, ProblemCode, Step, Vgpu, comma_separated};
 
 const OPTIONS: ArrangeOptions = ArrangeOptions {
@@ -216,7 +216,7 @@ impl<'a> LayoutRestorer<'a> {
             self.devices,
             OPTIONS,
         );
-        let arrangement = arrangement.ok_or_else(|| vec![fit::does_not_fit(self.input)])?;
+        let arrangement = arrangement.ok_or_else(|| vec![does_not_fit(self.input)])?;
         let problems = blockers::explain(&arrangement, self.input, self.devices);
         if problems.is_empty() {
             Ok(arrangement)

@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::PlannerInput;
 use super::baseline::unconfirmed_vgpus;
-use super::demand::LayoutDemand;
 use super::devices::KnownDevices;
+use crate::capacity::layout_demand::LayoutDemand;
 use crate::model::{VfIndex, Vgpu, VgpuInterface, VgpuTypeId, derived_uuid};
 
 /// Hands out the UUIDs for the vGPUs of one GPU, and prefers those that guests already name.

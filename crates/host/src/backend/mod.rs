@@ -37,7 +37,7 @@ pub trait GpuBackend {
 
 pub fn backend_of(id: PciDeviceId) -> &'static dyn GpuBackend {
     if id.is_nvidia() {
-        &nvidia::NvidiaBackend
+        &nvidia::NvidiaVendorBackend
     } else {
         &mdev::GenericMdevBackend
     }

@@ -7,9 +7,9 @@ use vgpuctl_core::model::{
 use crate::step::StepExecutionContext;
 use crate::{GpuBackend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
 
-pub struct NvidiaBackend;
+pub struct NvidiaVendorBackend;
 
-impl GpuBackend for NvidiaBackend {
+impl GpuBackend for NvidiaVendorBackend {
     fn capabilities(&self) -> BackendCapabilities {
         BackendCapabilities {
             required_driver: Some(NVIDIA_DRIVER.to_owned()),

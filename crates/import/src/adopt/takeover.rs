@@ -193,7 +193,7 @@ impl AdoptionPlan {
         if report.all_problems().any(Problem::is_error) {
             let message =
                 "the other owners are still enabled, since vgpuctl could not take their place";
-            let remedy = "mend that and run `vgpuctl adopt --yes` again, or `vgpuctl adopt --undo`";
+            let remedy = "fix that and run `vgpuctl adopt --yes` again, or `vgpuctl adopt --undo`";
             report.problems.push(Problem::warning(
                 ProblemCode::AdoptionUnfinished,
                 message,

@@ -72,7 +72,7 @@ impl NvidiaConfigFinder<'_> {
     fn search_text(&mut self, input: &YamlText) -> Result<(), Problem> {
         match input.parse() {
             Ok(document) => {
-                document.warn_of_doubtful_keys(self.draft);
+                document.warn_of_ambiguous_keys(self.draft);
                 self.search_value(&document.value, &input.name, false)
             }
             Err(problem) if problem.code == ProblemCode::Syntax && input.text.contains("{{") => {

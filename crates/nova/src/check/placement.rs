@@ -16,7 +16,7 @@ use crate::cloud::{PlacementClient, PlacementProvider};
 use crate::offer::{profile_trait, type_trait};
 
 const RESTART_REMEDY: &str =
-    "mend nova.conf if need be, and restart nova-compute; it reports within a minute or so";
+    "fix nova.conf if need be, and restart nova-compute; it reports within a minute or so";
 
 pub fn compare_placement(
     host: &Host,

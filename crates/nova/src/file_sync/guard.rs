@@ -146,7 +146,7 @@ impl NovaConfSafetyCheck<'_> {
             );
         }
         if old.is_some() && !self.was_asked && !self.config.settings.finish_blocked() {
-            let message = format!("{change}, which the daemon does not tell Nova unasked");
+            let message = format!("{change}, which the daemon does not tell Nova by itself");
             return Err(Problem::warning(
                 ProblemCode::AwaitsApply,
                 message,

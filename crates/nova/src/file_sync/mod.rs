@@ -283,7 +283,7 @@ pub fn plan_files(host: &Host, config: &Config, report: &mut ReconcileReport) {
         });
         all.extend(offers_or_error(recorded_offers(
             &unchanged,
-            &reconcile::kept_from_nova(host, report)?,
+            &reconcile::kept_from_nova_on_whole_host(host, report)?,
             settings,
         ))?);
         all.sort_by_key(|offer| offer.gpu);
@@ -331,7 +331,7 @@ pub fn update_files(
         if keeps_files(settings) {
             let offers = offers_or_error(recorded_offers(
                 &records(host)?,
-                &reconcile::kept_from_nova(host, report)?,
+                &reconcile::kept_from_nova_on_whole_host(host, report)?,
                 settings,
             ))?;
             let change = NovaFileChanges::plan(host, config, settings, &offers, !report.is_repair)?;

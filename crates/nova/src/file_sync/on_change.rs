@@ -69,7 +69,7 @@ pub fn run_on_change(
             return Err(Problem::failed(
                 ProblemCode::OnChangeFailed,
                 format!("Nova has a change to take in, and `on_change` {cause}"),
-                "mend it or `on_change_deadline`; the next `apply` runs it again",
+                "fix it or `on_change_deadline`; the next `apply` runs it again",
             ));
         }
         handled = marked_at;

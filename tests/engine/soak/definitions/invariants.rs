@@ -208,7 +208,7 @@ impl DefinitionHarness {
         };
         require(
             early_removal.is_none(),
-            "unasked, only what has long been idle is removed",
+            "without `apply`, only what has long been idle is removed",
             || format!("{early_removal:?}"),
         )
     }
@@ -229,7 +229,7 @@ impl DefinitionHarness {
                 expected.is_failed && (is_asked || !expected.was_reset_automatically);
             require(
                 may_be_reset,
-                "only a failed GPU is reset, and unasked only once",
+                "only a failed GPU is reset, and automatically only once",
                 || address.to_string(),
             )?;
             expected.was_reset_automatically = !is_asked;
@@ -520,7 +520,7 @@ impl DefinitionHarness {
                     .unfinished_spec
                     .as_ref()
                     .is_none_or(|spec| spec.is_met_on(&self.rig));
-            require(is_finished, "a change is finished unasked", detail)?;
+            require(is_finished, "a change is finished automatically", detail)?;
         }
         Ok(())
     }

@@ -230,9 +230,9 @@ impl PoolHarness {
                     .requests
                     .get(&ending.evicted_by.unwrap())
                     .unwrap()
-                    .terms;
+                    .scheduling;
                 require(
-                    evictor.may_evict && evictor.priority > request.terms.priority,
+                    evictor.may_evict && evictor.priority > request.scheduling.priority,
                     "no eviction goes upwards or sideways",
                     detail,
                 )
@@ -245,7 +245,7 @@ impl PoolHarness {
                     .get(&request.id)
                     .map(|since| after.steady_time - *since);
                 require(
-                    lasted.is_some() && lasted >= request.terms.idle_timeout,
+                    lasted.is_some() && lasted >= request.scheduling.idle_timeout,
                     "no missing reading counts as idle",
                     detail,
                 )
@@ -259,7 +259,7 @@ impl PoolHarness {
                     .map(|began| after.steady_time - *began);
                 require(
                     request.expires().is_some_and(|end| end <= after.time)
-                        && lasted.is_none_or(|lasted| lasted >= request.terms.duration),
+                        && lasted.is_none_or(|lasted| lasted >= request.scheduling.duration),
                     "a hold lasts its time",
                     detail,
                 )
@@ -371,7 +371,7 @@ impl PoolHarness {
             pool::check_stored_state(root),
         ]
         .concat();
-        require(damage.is_empty(), "one damaged file is mended", || {
+        require(damage.is_empty(), "one damaged file is repaired", || {
             format!("{damage:?}")
         })?;
         self.check_stored(&self.snapshot().state)

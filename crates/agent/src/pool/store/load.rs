@@ -15,17 +15,17 @@ pub struct LoadedPoolState {
     pub state: PoolState,
     /// Each entry says what is wrong with a copy that is damaged or missing.
     pub damage: Vec<String>,
-    /// The doubt says why the state may lack something that the host has.
-    pub doubt: Option<&'static str>,
+    /// The uncertainty says why the state may lack something that the host has.
+    pub uncertainty: Option<&'static str>,
 }
 
 impl LoadedPoolState {
-    /// Gives each damaged copy, and the doubt.
+    /// Gives each damaged copy, and the uncertainty.
     pub fn findings(&self) -> Vec<String> {
-        let doubt = self
-            .doubt
-            .map(|doubt| format!("the pools' state is in doubt: {doubt}"));
-        self.damage.iter().cloned().chain(doubt).collect()
+        let uncertainty = self
+            .uncertainty
+            .map(|uncertainty| format!("the pools' state is in doubt: {uncertainty}"));
+        self.damage.iter().cloned().chain(uncertainty).collect()
     }
 }
 
@@ -104,7 +104,7 @@ pub fn load(root: &HostRoot) -> Result<LoadedPoolState, Problem> {
         damage: is_damaged,
         ..
     } = copies.next().unwrap_or_default();
-    let doubt = if is_damaged.is_some() {
+    let uncertainty = if is_damaged.is_some() {
         for older in copies {
             state.fill_in_from(&older.state);
         }
@@ -122,7 +122,7 @@ pub fn load(root: &HostRoot) -> Result<LoadedPoolState, Problem> {
     Ok(LoadedPoolState {
         state,
         damage,
-        doubt,
+        uncertainty,
     })
 }
 
@@ -153,7 +153,7 @@ pub fn check_stored_state(root: &HostRoot) -> Vec<Problem> {
     };
     match findings {
         Ok(damage) => {
-            let remedy = "start vgpuctl.service, which mends what it can; if no copy is whole, `vgpuctl state restore` first";
+            let remedy = "start vgpuctl.service, which repairs what it can; if no copy is whole, `vgpuctl state restore` first";
             damage
                 .into_iter()
                 .map(|message| Problem::failed(ProblemCode::StateDamaged, message, remedy))

@@ -9,11 +9,10 @@ use std::time::Duration;
 
 use vgpuctl_core::model::Problem;
 
-use crate::database::{Database, DatabaseError};
 use crate::pool::PoolState;
 
 pub use load::{LoadedPoolState, check_stored_state, load};
-pub use sqlite::SqlitePoolStore;
+pub use sqlite::{SqlitePoolStore, export, import};
 
 /// Whether a change has to outlast a reboot.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +27,10 @@ pub enum WriteDurability {
 pub trait PoolStore: Send {
     fn load(&self) -> Result<LoadedPoolState, Problem>;
 
-    /// Stores `new`, which is an edited copy of `old`. After an error the store still has `old`.
+    /// Stores `new`, which is an edited copy of `old`. After an error the store has not changed.
+    ///
+    /// A store with other writers must refuse if it no longer has `old`, which `old.counters.commits` identifies.
+    /// The local store has one writer, which holds the daemon's lock.
     fn save(
         &mut self,
         old: &PoolState,
@@ -44,18 +46,4 @@ pub trait PoolStore: Send {
 
     /// Gives a problem for each copy that cannot be written.
     fn problems(&self) -> Vec<Problem>;
-}
-
-/// Writes the state into a backup.
-pub fn export(connection: &rusqlite::Connection, state: &PoolState) -> rusqlite::Result<()> {
-    replica::write(connection, None, &[], state).map(drop)
-}
-
-/// Reads the state in a backup.
-pub fn import(backup: &Database) -> Result<PoolState, DatabaseError> {
-    let contents = replica::read(backup)?.unwrap_or_default();
-    match contents.damage {
-        Some(cause) => Err(DatabaseError::Damaged(cause)),
-        None => Ok(contents.state),
-    }
 }

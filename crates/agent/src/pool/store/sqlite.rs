@@ -222,3 +222,17 @@ impl PoolStore for SqlitePoolStore {
             .collect()
     }
 }
+
+/// Writes the state into a backup.
+pub fn export(connection: &rusqlite::Connection, state: &PoolState) -> rusqlite::Result<()> {
+    replica::write(connection, None, &[], state).map(drop)
+}
+
+/// Reads the state in a backup.
+pub fn import(backup: &Database) -> Result<PoolState, DatabaseError> {
+    let contents = replica::read(backup)?.unwrap_or_default();
+    match contents.damage {
+        Some(cause) => Err(DatabaseError::Damaged(cause)),
+        None => Ok(contents.state),
+    }
+}

@@ -5,11 +5,12 @@ mod vgpus;
 
 use std::cmp::Reverse;
 
-use super::demand::{LayoutDemand, MigInstanceShape};
+use super::PlannerInput;
 use super::devices::{BusyReason, KnownDevices, KnownVgpu, find_instance, find_vgpu};
 use super::steps::pins;
 use super::uuids::UuidAllocator;
-use super::{PlannerInput, fit};
+use crate::capacity::layout_demand::{LayoutDemand, MigInstanceShape};
+use crate::capacity::layout_fit;
 use crate::model::{DeviceRef, Layout, MigInstance, SliceRange, VfIndex, Vgpu};
 
 #[derive(Clone, Copy, Default)]
@@ -83,7 +84,7 @@ pub fn arrange(
 ) -> Option<DeviceArrangement> {
     let gpu = input.gpu;
     let catalogue = input.catalogue();
-    if !fit::fits(demand, gpu, catalogue) {
+    if !layout_fit::fits(demand, gpu, catalogue) {
         return None;
     }
     let is_ready = |index: VfIndex| gpu.vfs.iter().any(|vf| vf.index == index && vf.ready);
@@ -134,7 +135,7 @@ pub fn arrange(
         demand.shapes.clone()
     };
     shapes.sort();
-    let mut arrangements = fit::arrangements(&shapes, catalogue);
+    let mut arrangements = layout_fit::arrangements(&shapes, catalogue);
     if let Some(placement) = &demand.pool_placement
         && !shapes.is_empty()
     {
@@ -173,10 +174,10 @@ impl ArrangementSearch<'_> {
         let demand = self.demand;
         let gpu = self.input.gpu;
         let catalogue = self.input.catalogue();
-        let fits_equal = fit::fits_equal(demand, gpu, catalogue);
+        let fits_equal = layout_fit::fits_equal(demand, gpu, catalogue);
         let may_mix = || {
-            !fit::is_fixed_share(demand.scheduler.or(gpu.scheduler))
-                && fit::fits_mixed(demand, catalogue)
+            !layout_fit::is_fixed_share(demand.scheduler.or(gpu.scheduler))
+                && layout_fit::fits_mixed(demand, catalogue)
         };
         let was_mixed =
             (gpu.mixed_size || self.devices.baseline.mixed_size) && !demand.vgpus.is_empty();

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::ArrangementSearch;
+use crate::capacity::layout_demand::WantedVgpu;
+use crate::capacity::slots::{self, PreferredSlot};
 use crate::model::{VfIndex, Vgpu, VgpuParams, VgpuTypeId};
-use crate::plan::demand::WantedVgpu;
 use crate::plan::devices::{BusyReason, KnownVgpu, find_vgpu};
-use crate::plan::slots::{self, PreferredSlot};
 use crate::plan::steps::pins;
 
 impl ArrangementSearch<'_> {

@@ -1,9 +1,9 @@
 //! Checks that a GPU can have what a spec asks for, and says what would fit if it cannot.
 
 use super::{SpecResolver, shapes};
+use crate::capacity::layout_demand::{LayoutDemand, WantedVgpu};
+use crate::capacity::layout_fit;
 use crate::model::{MigDeviceName, ProblemCode, VgpuSchedulerSettings, VgpuType, comma_separated};
-use crate::plan::demand::{LayoutDemand, WantedVgpu};
-use crate::plan::fit;
 
 impl SpecResolver<'_> {
     pub(super) fn check_settings(&mut self, demand: &LayoutDemand) {
@@ -97,7 +97,7 @@ impl SpecResolver<'_> {
             return;
         };
         let fits = |counts: &[(MigDeviceName, u32)]| {
-            !fit::arrangements(&shapes(counts), catalogue).is_empty()
+            !layout_fit::arrangements(&shapes(counts), catalogue).is_empty()
         };
         if !fits(devices) {
             let cause = format!(
@@ -156,14 +156,14 @@ impl SpecResolver<'_> {
                 ..*demand
             };
             trial.add_needed_instances(catalogue, &mut Vec::new());
-            fit::fits(&trial, gpu, catalogue)
+            layout_fit::fits(&trial, gpu, catalogue)
         };
         if fits_under(scheduler, &counts) {
             return;
         }
         let name = |vgpu_type: &&VgpuType| vgpu_type.short_name().to_owned();
         let asked = format_counts(&counts, name);
-        if fit::is_fixed_share(scheduler) && fits_under(None, &counts) {
+        if layout_fit::is_fixed_share(scheduler) && fits_under(None, &counts) {
             let cause =
                 format!("{asked} need mixed-size mode, which excludes the fixed-share scheduler");
             let remedy = "set `scheduler` to best-effort or equal-share, or use one size";

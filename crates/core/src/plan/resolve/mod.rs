@@ -4,9 +4,9 @@ mod checks;
 
 use std::cmp::Reverse;
 
-use super::demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use super::devices::KnownDevices;
 use super::{PlanGoal, PlannerInput, equal, nova, pooled};
+use crate::capacity::layout_demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use crate::model::{
     ConfigLocation, GpuVgpusSpec, LayoutSpec, MigDeviceName, NO_SRIOV_REMEDY, ObservedGpu, Problem,
     ProblemCode, ProblemKind, VgpuInterface, VgpuSeries, VgpuType, VgpuTypeRef, WithConfigLocation,

@@ -1,16 +1,15 @@
-//! Decides whether a demand fits on a GPU in any arrangement, by the rules in `capacity`.
+//! Decides whether a whole layout fits on an emptied GPU, in any arrangement.
 
-use super::demand::{LayoutDemand, MigInstanceShape};
-use super::{PlannerInput, slots};
-use crate::capacity::{share_equal_size_mode, takes_media_engines};
+use super::layout_demand::{LayoutDemand, MigInstanceShape};
+use super::{share_equal_size_mode, slots, takes_media_engines};
 use crate::model::{
-    ObservedGpu, Problem, ProblemCode, SliceRange, TypeCatalogue, VgpuSchedulerPolicy,
-    VgpuSchedulerSettings, VgpuType, packings,
+    ObservedGpu, SliceRange, TypeCatalogue, VgpuSchedulerPolicy, VgpuSchedulerSettings, VgpuType,
+    packings,
 };
 
 /// Returns every arrangement of the shapes, which must be sorted. An arrangement lists one span for
 /// each shape.
-pub(super) fn arrangements(
+pub fn arrangements(
     shapes: &[MigInstanceShape],
     catalogue: &TypeCatalogue,
 ) -> Vec<Vec<SliceRange>> {
@@ -49,11 +48,7 @@ fn types<'a>(demand: &LayoutDemand, catalogue: &'a TypeCatalogue) -> Option<Vec<
 
 /// Says whether the vGPUs fit with mixed-size mode off. A limit that the driver does not give is
 /// its to enforce.
-pub(super) fn fits_equal(
-    demand: &LayoutDemand,
-    gpu: &ObservedGpu,
-    catalogue: &TypeCatalogue,
-) -> bool {
+pub fn fits_equal(demand: &LayoutDemand, gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };
@@ -85,12 +80,12 @@ pub(super) fn fits_equal(
         .all(|vgpu_type| alike(vgpu_type, types[0]) && within(vgpu_type, types.len()))
 }
 
-pub(super) fn is_fixed_share(scheduler: Option<VgpuSchedulerSettings>) -> bool {
+pub fn is_fixed_share(scheduler: Option<VgpuSchedulerSettings>) -> bool {
     scheduler.is_some_and(|scheduler| scheduler.policy == VgpuSchedulerPolicy::FixedShare)
 }
 
 /// Says whether the vGPUs fit with mixed-size mode on.
-pub(super) fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bool {
+pub fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bool {
     let possible = catalogue.mixes_sizes && !demand.mig_mode && !is_fixed_share(demand.scheduler);
     possible
         && types(demand, catalogue)
@@ -98,7 +93,7 @@ pub(super) fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bo
 }
 
 /// Says whether the demand fits on the GPU once that has been emptied.
-pub(super) fn fits(demand: &LayoutDemand, gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> bool {
+pub fn fits(demand: &LayoutDemand, gpu: &ObservedGpu, catalogue: &TypeCatalogue) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };
@@ -123,13 +118,4 @@ pub(super) fn fits(demand: &LayoutDemand, gpu: &ObservedGpu, catalogue: &TypeCat
             .all(|(profile, count)| demand.count_of(profile) >= *count)
         && (catalogue.profiles.is_empty() || !arrangements(&shapes, catalogue).is_empty())
         && (fits_equal(demand, gpu, catalogue) || fits_mixed(demand, catalogue))
-}
-
-pub(super) fn does_not_fit(input: &PlannerInput<'_>) -> Problem {
-    let message = format!("the layout does not fit on {}", input.gpu.address);
-    Problem::failed(
-        ProblemCode::DoesNotFit,
-        message,
-        "`vgpuctl types` shows what its driver offers",
-    )
 }
