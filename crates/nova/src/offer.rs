@@ -285,6 +285,8 @@ impl<'a> GpuForNova<'a> {
     }
 }
 
+/// Makes one offer for each of Nova's providers. It leaves out the withheld GPUs and VFs, and each
+/// GPU whose layout Nova cannot use, which it reports as a problem.
 fn group_into_offers(
     candidates: Vec<GpuForNova<'_>>,
     withheld: &BTreeSet<PciAddress>,

@@ -1,4 +1,5 @@
 //! Chooses the GPU for a share, and whether it gets a MIG instance or MPS. This module is pure.
+//! `fallback` chooses again once MIG mode was tried.
 
 use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement};
 use vgpuctl_core::model::{

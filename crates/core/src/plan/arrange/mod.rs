@@ -195,6 +195,7 @@ impl ArrangementSearch<'_> {
     }
 
     /// Works out the arrangement that has each MIG instance at its span, and what that costs.
+    /// The busy devices that it would disturb are its blockers.
     fn evaluate(
         &self,
         shapes: &[MigInstanceShape],
