@@ -8,6 +8,7 @@ from unittest import mock
 import libvirt_stand_in
 import yaml
 from keystoneauth1 import adapter, session, token_endpoint
+from nova import context, objects
 from nova.api.validation.extra_specs import validators
 from nova.compute import (
     pci_placement_translator,
@@ -21,8 +22,6 @@ from nova.pci import whitelist
 from nova.scheduler import utils as scheduler
 from nova.scheduler.client import report
 from nova.virt.libvirt import driver as libvirt_driver
-
-from nova import context, objects
 
 RELEASE = int(importlib.metadata.version("nova").split(".")[0])
 
