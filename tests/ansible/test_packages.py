@@ -72,7 +72,8 @@ def test_a_binary_that_needs_too_much_is_refused(tmp_path, library, version, com
 
 
 def test_the_collection_has_the_crate_s_version():
-    version = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())["package"]["version"]
+    manifest = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())
+    version = manifest["workspace"]["package"]["version"]
     assert package("vgpuctl-host-*.tar.gz").name == f"vgpuctl-host-{version}.tar.gz"
 
 
