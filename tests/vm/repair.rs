@@ -25,10 +25,11 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
     machine.wait_for_mdevs(&mdevs);
     assert_eq!(machine.unit_property("NRestarts"), "0");
 
-    // The boot goes on without the driver. The two units would fail with no mdev bus to list.
-    machine.sh(
-        "rm /etc/modules-load.d/nvidia.conf /etc/systemd/system/*.wants/{docker,tenant}.service",
-    );
+    // The boot goes on without the driver. These units would fail with no mdev bus to list.
+    machine.sh("rm /etc/modules-load.d/nvidia.conf");
+    for unit in ["docker", "tenant", "nvidia-dcgm", "nvidia-fabricmanager"] {
+        machine.sh(&format!("rm /etc/systemd/system/*.wants/{unit}.service"));
+    }
     machine.write(
         "/etc/vgpuctl/config.d/boot.toml",
         "[daemon]\nboot_deadline = \"2s\"",
