@@ -193,7 +193,7 @@ impl<'a> StoredFile<'a> {
                 .any(|subdir| name.strip_prefix(subdir).is_some_and(is_plain))
     }
 
-    /// Lists every name that [`Self::lasting`] has a file or a copy for.
+    /// Lists every name that [`Self::persistent`] has a file or a copy for.
     pub fn all_persistent_names(root: &HostRoot) -> BTreeSet<String> {
         STATE_SUBDIRS
             .iter()
@@ -213,13 +213,25 @@ impl<'a> StoredFile<'a> {
         &self.path
     }
 
-    fn read_one(&self, path: &Path) -> StoredFileReadResult {
+    /// `verified` holds the last sealed text that was found whole, with what it unsealed to. The
+    /// copies are nearly always equal, so their digest is computed once.
+    fn read_one(
+        &self,
+        path: &Path,
+        verified: &mut Option<(String, StoredFileGeneration)>,
+    ) -> StoredFileReadResult {
         let text = match files::read(path, self.max_bytes) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => String::from_utf8(bytes?).map_err(io::Error::other)?,
         };
-        if let Some(unsealed) = StoredFileGeneration::unseal(&text) {
-            return unsealed.map(Some);
+        if let Some((sealed, version)) = verified
+            && *sealed == text
+        {
+            return Ok(Some(version.clone()));
+        }
+        if let Some(version) = StoredFileGeneration::unseal(&text).transpose()? {
+            *verified = Some((text, version.clone()));
+            return Ok(Some(version));
         }
         if path != self.path || text.contains('\0') {
             return Err(io::Error::other("it is cut short or overwritten"));
@@ -236,10 +248,11 @@ impl<'a> StoredFile<'a> {
     /// The original is written first and read last, so a write in between does not make it look
     /// older than a copy.
     fn read_all(&self) -> OriginalAndCopies {
-        let copies = self.copies.iter().map(|path| self.read_one(path)).collect();
+        let mut verified = None;
+        let mut read = |path: &PathBuf| self.read_one(path, &mut verified);
         OriginalAndCopies {
-            copies,
-            original: self.read_one(&self.path),
+            copies: self.copies.iter().map(&mut read).collect(),
+            original: read(&self.path),
         }
     }
 
@@ -431,10 +444,10 @@ fn all_files(root: &HostRoot) -> Vec<StoredFile<'_>> {
         .iter()
         .flat_map(|subdir| names_in(&copies, subdir).unwrap_or_default());
     let run_names = run_names.filter(|name| !copies.join(name).is_dir());
-    let lasting = StoredFile::all_persistent_names(root)
+    let persistent = StoredFile::all_persistent_names(root)
         .into_iter()
         .map(|name| StoredFile::persistent(root, &name));
-    lasting
+    persistent
         .chain(run_names.map(|name| StoredFile::of_this_boot(root, &name)))
         .collect()
 }

@@ -39,7 +39,9 @@ fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<SimSysfsNode> 
 }
 
 pub(super) fn path_parts(path: &str) -> Vec<&str> {
-    path.split('/').filter(|part| !part.is_empty()).collect()
+    let mut parts = Vec::with_capacity(2 * DEVICE_DEPTH);
+    parts.extend(path.split(['/']).filter(|part| !part.is_empty()));
+    parts
 }
 
 impl SimGpu {
@@ -57,6 +59,9 @@ impl SimGpu {
 impl SimState {
     /// Rewrites the paths that lead to a PCI device through a link to the one under `/sys/bus/pci`.
     fn canonical_path(&self, path: &str) -> String {
+        if path.starts_with("/sys/bus/pci/") {
+            return path.to_owned();
+        }
         match path_parts(path)[..] {
             ["sys", "class", "mdev_bus", parent, ref rest @ ..]
                 if self
@@ -274,12 +279,12 @@ impl KernelAccess for SimHost {
 
     fn read_link(&self, path: &str) -> io::Result<String> {
         let (resolved, node) = self.look_up(path)?;
-        match (node, &path_parts(path)[..], &path_parts(&resolved)[..]) {
-            (SimSysfsNode::Link(target), ..) => Ok(target),
+        if let SimSysfsNode::Link(target) = node {
+            return Ok(target);
+        }
+        match (&path_parts(path)[..], &path_parts(&resolved)[..]) {
             // On Linux the bridges above the parent are in there too.
-            (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid])
-                if !path.ends_with('/') =>
-            {
+            (["sys", "bus", "mdev", "devices", _], [.., parent, uuid]) if !path.ends_with('/') => {
                 Ok(format!("../../../devices/pci0000:00/{parent}/{uuid}"))
             }
             _ => Err(Errno::EINVAL.into()),
