@@ -39,15 +39,17 @@ fn words(text: &str) -> impl Iterator<Item = String> {
         .map(str::to_ascii_lowercase)
 }
 
-fn names_type(text: &str, device_type: &PlaceableType) -> bool {
-    VgpuTypeRef::new(text).matches(&device_type.id, &device_type.name)
+/// Gives a test of whether a type is the one that `text` names.
+fn named_by(text: &str) -> impl Fn(&PlaceableType) -> bool + use<> {
+    let wanted = VgpuTypeRef::new(text);
+    move |device_type| wanted.matches(&device_type.id, &device_type.name)
 }
 
 impl PoolInventory<'_> {
     fn offers_type(&self, name: &str) -> bool {
-        self.offered_types()
-            .any(|device_type| names_type(name, device_type))
+        self.offered_types().any(named_by(name))
     }
+
     /// Gives the types that would meet the spec, the best first: on each kind of card, those with
     /// the least memory that is enough.
     fn types_for(&self, device_spec: &DeviceRequirements) -> Vec<&PlaceableType> {
@@ -55,6 +57,7 @@ impl PoolInventory<'_> {
         let model_as_type = model.filter(|model| self.offers_type(model));
         let named = device_spec.type_name.as_ref().or(model_as_type);
         let card_model = model.filter(|model| Some(*model) != named);
+        let is_named = named.map(|name| named_by(name));
         let is_model = |card: &PlaceableTypes| {
             let card_words: Vec<String> = words(&card.model).collect();
             card_model.is_none_or(|model| words(model).all(|word| card_words.contains(&word)))
@@ -64,7 +67,9 @@ impl PoolInventory<'_> {
         for card in cards.filter(|card| is_model(card)) {
             let meets = |device_type: &&PlaceableType| {
                 device_type.is_offered
-                    && named.is_none_or(|name| names_type(name, device_type))
+                    && is_named
+                        .as_ref()
+                        .is_none_or(|is_named| is_named(device_type))
                     && device_type.memory_mib.div_ceil(1024)
                         >= device_spec.memory_gb.unwrap_or(0).into()
             };
@@ -172,9 +177,10 @@ impl PoolInventory<'_> {
                 )
             }
             (Some(type_name), true) if device_spec.model.is_none() => {
+                let is_named = named_by(type_name);
                 let mib = self
                     .offered_types()
-                    .filter(|device_type| names_type(type_name, device_type))
+                    .filter(|device_type| is_named(device_type))
                     .map(|device_type| device_type.memory_mib)
                     .max();
                 (

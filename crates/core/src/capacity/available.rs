@@ -88,7 +88,7 @@ fn room_for_time_sliced(gpu: &ObservedGpu, catalogue: &TypeCatalogue, vgpu_type:
             .collect();
         return count((0..vgpu_type.max_instances.unwrap_or(0)).take_while(|_| {
             types.push(vgpu_type);
-            slots::pack(&types, &[], catalogue).is_some()
+            slots::fits(&types, catalogue)
         }));
     }
     let types = PlaceableTypes::new("", catalogue, |_| false, false, |_| 0);

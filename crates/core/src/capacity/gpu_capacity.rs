@@ -225,6 +225,9 @@ impl GpuCapacity {
         let wanted = &self.placeable.types[type_index];
         let mut first = None;
         self.visit_free_places(type_index, |start| _ = first.get_or_insert(start));
+        let Some(first) = first else {
+            return Vec::new();
+        };
         let used = self.used_slices();
         let free = || {
             wanted
@@ -233,11 +236,10 @@ impl GpuCapacity {
                 .filter(|(_, mask)| !mask.overlaps(used))
                 .map(|(start, _)| Some(*start))
         };
-        match first {
-            Some(start) if wanted.profile.is_some() && free().any(|free| free == start) => {
-                free().collect()
-            }
-            _ => first.into_iter().collect(),
+        if wanted.profile.is_some() && free().any(|free| free == first) {
+            free().collect()
+        } else {
+            vec![first]
         }
     }
 

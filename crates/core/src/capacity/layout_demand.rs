@@ -99,8 +99,8 @@ impl LayoutDemand {
     pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<MigProfileName, usize> {
         let mut by_size: BTreeMap<_, usize> = BTreeMap::new();
         for vgpu_type in self.vgpu_types(catalogue) {
-            if let Some(profile) = catalogue.backing_profile(&vgpu_type.id)
-                && let Some(backing) = vgpu_type.backing
+            if let Some(backing) = vgpu_type.backing
+                && let Some(profile) = catalogue.backing_profile(&vgpu_type.id)
             {
                 let key = (
                     &profile.name,

@@ -87,9 +87,7 @@ pub fn is_fixed_share(scheduler: Option<VgpuSchedulerSettings>) -> bool {
 /// Says whether the vGPUs fit with mixed-size mode on.
 pub fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bool {
     let possible = catalogue.mixes_sizes && !demand.mig_mode && !is_fixed_share(demand.scheduler);
-    possible
-        && types(demand, catalogue)
-            .is_some_and(|types| slots::pack(&types, &[], catalogue).is_some())
+    possible && types(demand, catalogue).is_some_and(|types| slots::fits(&types, catalogue))
 }
 
 /// Says whether the demand fits on the GPU once that has been emptied.

@@ -1,5 +1,6 @@
 //! Chooses where a pool's devices go, so that they take the least room.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,9 +35,9 @@ struct PlacementCost {
     lost_room: u64,
 }
 
-/// Adds one device where it costs the least room, and gives that cost.
-fn place_one(
-    gpus: &mut [GpuCapacity],
+/// Finds where one device costs the least room, and gives that cost.
+fn cheapest_placement(
+    gpus: &[GpuCapacity],
     id: &VgpuTypeId,
     is_allowed: PlacementFilter<'_>,
 ) -> Option<(PlacementCost, DevicePlacement)> {
@@ -72,9 +73,7 @@ fn place_one(
             }
         }
     }
-    let (cost, placement) = best?;
-    occupy(gpus, None, &[placement]);
-    Some((cost, placement))
+    best
 }
 
 fn place_all(
@@ -83,11 +82,14 @@ fn place_all(
     size: u32,
     is_allowed: PlacementFilter<'_>,
 ) -> Option<(PlacementCost, Vec<DevicePlacement>)> {
-    let mut trial = gpus.to_vec();
+    let mut trial = Cow::Borrowed(gpus);
     let mut total = PlacementCost::default();
     let mut placements = Vec::new();
     for _ in 0..size {
-        let (cost, placement) = place_one(&mut trial, id, is_allowed)?;
+        if let Some(previous) = placements.last() {
+            occupy(trial.to_mut(), None, &[*previous]);
+        }
+        let (cost, placement) = cheapest_placement(&trial, id, is_allowed)?;
         total.uses_suspect_gpu |= cost.uses_suspect_gpu;
         total.lost_room += cost.lost_room;
         placements.push(placement);
@@ -158,9 +160,10 @@ fn place_exactly(
     let mut placements = vec![None; devices.len()];
     for index in order {
         let (address, id) = &devices[index];
-        let (_, placement) = place_one(&mut trial, id, &|placement| {
+        let (_, placement) = cheapest_placement(&trial, id, &|placement| {
             gpus[placement.gpu_index].address == *address && is_allowed(placement)
         })?;
+        occupy(&mut trial, None, &[placement]);
         placements[index] = Some(placement);
     }
     placements.into_iter().collect()

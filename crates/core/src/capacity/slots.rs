@@ -16,6 +16,20 @@ pub struct PreferredSlot<'a> {
     pub weight: u64,
 }
 
+/// Says whether each of `types` can have a slot. If the driver lists none, only the total counts.
+pub fn fits(types: &[&VgpuType], catalogue: &TypeCatalogue) -> bool {
+    if types.iter().any(|vgpu_type| vgpu_type.slots.is_empty()) {
+        let total: u64 = types
+            .iter()
+            .filter_map(|vgpu_type| vgpu_type.framebuffer_mib)
+            .sum();
+        return catalogue
+            .memory_mib
+            .is_some_and(|memory| total <= memory.next_multiple_of(1024));
+    }
+    SlotFitTable::new(types).is_some_and(|table| matches!(table.latest[..], [.., Some(_)]))
+}
+
 /// Returns a slot for each of `types`, in no particular order, so that the preferred slots of the
 /// greatest weight are kept. A slot is `None` if the driver lists none, and only the total could be
 /// checked.
@@ -25,19 +39,8 @@ pub fn pack<'a>(
     catalogue: &TypeCatalogue,
 ) -> Option<Vec<(&'a VgpuTypeId, Option<u32>)>> {
     if types.iter().any(|vgpu_type| vgpu_type.slots.is_empty()) {
-        let total: u64 = types
-            .iter()
-            .filter_map(|vgpu_type| vgpu_type.framebuffer_mib)
-            .sum();
-        let fits = catalogue
-            .memory_mib
-            .is_some_and(|memory| total <= memory.next_multiple_of(1024));
-        return fits.then(|| {
-            types
-                .iter()
-                .map(|vgpu_type| (&vgpu_type.id, None))
-                .collect()
-        });
+        let unplaced = types.iter().map(|vgpu_type| (&vgpu_type.id, None));
+        return fits(types, catalogue).then(|| unplaced.collect());
     }
     let fit_table = SlotFitTable::new(types)?;
     let mut classes = classes(types, preferred_slots, &fit_table)?;
@@ -445,6 +448,7 @@ mod tests {
                 .map(|_| rng.choice(&vgpu_types).unwrap())
                 .collect();
             let packed = pack(&types, &preferred_slots, &TypeCatalogue::default());
+            assert_eq!(fits(&types, &TypeCatalogue::default()), packed.is_some());
             let kept = |(id, start): &(&VgpuTypeId, Option<u32>)| {
                 weight_of(&preferred_slots, id, start.unwrap())
             };
