@@ -70,14 +70,15 @@ lint:
 	tests/ansible/lint.sh
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
-# The benchmarks start the release binary, so they can share the tests' build themselves. Some time code
-# in their own process, so this package is optimised like the other crates.
+# The benchmarks start the release binary, so they can share the tests' build themselves. They time the
+# planner and the scheduler in their own process, so that crate is optimised as in a release.
+CORE_PROFILE = profile.dev.package.vgpuctl-core
 bench:
 	@tests/vm/check-host.sh
 	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES) time
 	cargo build --locked --release
-	cargo bench --locked --workspace --profile test --config profile.dev.package.vgpuctl.opt-level=1 \
-		--no-fail-fast --bench simulator --bench vm -- $(ONLY)
+	cargo bench --locked --workspace --profile test --no-fail-fast --bench simulator --bench vm \
+		--config $(CORE_PROFILE).opt-level=3 --config $(CORE_PROFILE).debug-assertions=false -- $(ONLY)
 
 SEEDS = 0..1000
 soak:
