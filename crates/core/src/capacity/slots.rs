@@ -54,9 +54,14 @@ pub fn pack<'a>(
             .sum(),
         fit_index: fit_table.latest.len() - 1,
     };
+    let end = fit_table.latest[0]?;
+    let positions: Vec<_> = (0..=end)
+        .map(|position| SlotPosition::new(position, &classes))
+        .collect();
     let mut search = SlotSearch {
         classes: &classes,
         fit_table: &fit_table,
+        positions: &positions,
         best: HashMap::new(),
     };
     let mut position = 0;
@@ -251,10 +256,46 @@ struct SlotChoice {
     class: usize,
 }
 
+/// What the search needs to know of one position in the framebuffer.
+struct SlotPosition {
+    /// Each class that can start here comes with the weight that it would keep, the greatest first.
+    /// The last move has no class, and leaves the slot empty.
+    moves: Vec<(u64, Option<usize>)>,
+    /// For each class and count, that many vGPUs can keep at most this weight from here on.
+    most_weight: Vec<Vec<u64>>,
+}
+
+impl SlotPosition {
+    fn new(position: u32, classes: &[InterchangeableVgpus<'_, '_>]) -> Self {
+        let mut moves = Vec::new();
+        let mut most_weight = Vec::new();
+        for (index, class) in classes.iter().enumerate() {
+            let slots = &class.members[0].slots;
+            if slots.iter().any(|slot| slot.start == position) {
+                let preferred = class.preferred_at(position);
+                moves.push((preferred.map_or(0, |slot| slot.weight), Some(index)));
+            }
+            let mut ahead = class
+                .preferred_slots
+                .iter()
+                .filter(|slot| slot.start >= position);
+            let mut sums = vec![0; class.members.len() + 1];
+            for count in 1..sums.len() {
+                sums[count] = sums[count - 1] + ahead.next().map_or(0, |slot| slot.weight);
+            }
+            most_weight.push(sums);
+        }
+        moves.sort_by_key(|(weight, _)| Reverse(*weight));
+        moves.push((0, None));
+        Self { moves, most_weight }
+    }
+}
+
 /// A branch-and-bound search over the framebuffer, from its first slot to its last.
 struct SlotSearch<'a> {
     classes: &'a [InterchangeableVgpus<'a, 'a>],
     fit_table: &'a SlotFitTable<'a>,
+    positions: &'a [SlotPosition],
     best: HashMap<(u32, usize), Option<SlotChoice>>,
 }
 
@@ -265,21 +306,9 @@ impl SlotSearch<'_> {
 
     /// Returns an upper bound on the weight that can be kept from `position` on.
     fn upper_bound(&self, position: u32, unplaced: &UnplacedVgpus) -> u64 {
-        let of_class = |(class, count): (&InterchangeableVgpus<'_, '_>, &usize)| {
-            let ahead = class
-                .preferred_slots
-                .iter()
-                .filter(|preferred| preferred.start >= position);
-            ahead
-                .take(*count)
-                .map(|preferred| preferred.weight)
-                .sum::<u64>()
-        };
-        self.classes
-            .iter()
-            .zip(&unplaced.counts)
-            .map(of_class)
-            .sum()
+        let most_weight = &self.positions[position as usize].most_weight;
+        let classes = most_weight.iter().zip(&unplaced.counts);
+        classes.map(|(sums, count)| sums[*count]).sum()
     }
 
     fn best_from(&mut self, position: u32, unplaced: &mut UnplacedVgpus) -> Option<SlotChoice> {
@@ -294,27 +323,11 @@ impl SlotSearch<'_> {
         }
         let classes = self.classes;
         let upper_bound = self.upper_bound(position, unplaced);
-        let starts_here = |class: &usize| {
-            classes[*class].members[0]
-                .slots
-                .iter()
-                .any(|slot| slot.start == position)
-        };
-        let startable = (0..classes.len())
-            .filter(|class| unplaced.counts[*class] > 0)
-            .filter(starts_here);
-        let weight = |class: usize| {
-            classes[class]
-                .preferred_at(position)
-                .map_or(0, |preferred| preferred.weight)
-        };
-        let mut moves: Vec<(u64, Option<usize>)> = startable
-            .map(|class| (weight(class), Some(class)))
-            .collect();
-        moves.sort_by_key(|(weight, _)| Reverse(*weight));
         let mut best: Option<SlotChoice> = None;
-        // The last move leaves this slot empty.
-        for (weight, class) in moves.into_iter().chain([(0, None)]) {
+        for &(weight, class) in &self.positions[position as usize].moves {
+            if class.is_some_and(|class| unplaced.counts[class] == 0) {
+                continue;
+            }
             let mut next = position + 1;
             if let Some(class) = class {
                 next = position + classes[class].size;
