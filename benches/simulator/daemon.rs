@@ -4,7 +4,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use crate::host::BenchmarkHost;
-use crate::table::{MeasurementUnit, ResultTable};
+use crate::table::{self, MeasurementUnit, ResultTable};
 
 /// The idle period covers three of the daemon's polls.
 const IDLE_PERIOD: Duration = Duration::from_secs(181);
@@ -12,6 +12,7 @@ const WARM_UP_RELOADS: usize = 100;
 const RELOADS: usize = 10_000;
 /// The allocator's own use varies by this much. A leak of 60 bytes at each reload exceeds it.
 const GROWTH_LIMIT_MIB: f64 = 0.5;
+const ANONYMOUS_LIMIT_MIB: f64 = 6.0;
 
 pub struct DaemonProcess(Child);
 
@@ -87,9 +88,15 @@ pub fn measure(host: &BenchmarkHost, table: &mut ResultTable) {
         GROWTH_LIMIT_MIB,
     );
     table.limit(
+        "The same: anonymous memory after them",
+        MeasurementUnit::Mebibytes,
+        daemon.memory_mib("RssAnon:"),
+        ANONYMOUS_LIMIT_MIB,
+    );
+    // The rest is pages of the program's file, and the kernel decides how many of those stay mapped.
+    table::report(
         "The same: resident memory after them",
         MeasurementUnit::Mebibytes,
         daemon.memory_mib("VmRSS:"),
-        15.0,
     );
 }
