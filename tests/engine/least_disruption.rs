@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_core::model::SliceRange;
 use vgpuctl_host::Nvml;
 use vgpuctl_sim::{DriverBranch, SimCardModel, SimDriverInterface, SimProcess};
 
@@ -45,23 +44,7 @@ fn assert_least_disruption(
     let nvml = rig.sim.open(first_gpu()).unwrap();
     nvml.set_mig_mode(true).unwrap().unwrap();
     for (profile, start) in from {
-        nvml.create_gpu_instance(
-            profile.id,
-            SliceRange {
-                start: *start,
-                size: profile.size,
-            },
-        )
-        .unwrap();
-        let id = rig
-            .sim
-            .view(|state| state.gpus[&first_gpu()].instances.last().unwrap().id);
-        let mut offered = (0..8).filter_map(|index| nvml.compute_profile(id, index).ok());
-        let full_size = offered
-            .find(|compute| compute.slices == profile.slices)
-            .unwrap();
-        nvml.create_compute_instance(id, full_size.id, None)
-            .unwrap();
+        let id = rig.create_instance_by_hand(profile.id, *start);
         if busy_starts.contains(start) {
             let process = SimProcess {
                 name: format!("job-{start}"),

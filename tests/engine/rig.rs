@@ -292,8 +292,9 @@ impl SimTestRig {
         self.edit_sim(|state| state.pass_time(std::time::Duration::MAX));
     }
 
-    /// Turns MIG mode on, and makes an instance with one compute instance that fills it.
-    pub fn create_instance_by_hand(&self, profile: u32, start: u32) {
+    /// Turns MIG mode on, and makes an instance with one compute instance that fills it. Gives the
+    /// instance's id.
+    pub fn create_instance_by_hand(&self, profile: u32, start: u32) -> u32 {
         let profile = self
             .sim
             .view(|state| state.card_at(first_gpu()).profile(profile).unwrap().clone());
@@ -316,6 +317,7 @@ impl SimTestRig {
             .unwrap();
         nvml.create_compute_instance(id, full_size.id, None)
             .unwrap();
+        id
     }
 
     /// Writes the mdevctl definition of an mdev with a UUID of all `digit`, and makes no mdev.
