@@ -31,7 +31,8 @@ install -D -m 644 -t "$doc/config" config/*.toml
 install -D -m 644 -t "$doc/docs" docs/openapi.json docs/config.schema.json
 install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml \
     docs/config.schema.json docs/partitions.proto
-install -D -t "$root/usr/share/vgpuctl" packaging/pools/detach-guests packaging/pools/run-mps
+install -D -t "$root/usr/share/vgpuctl" packaging/pools/start-guest packaging/pools/detach-guests \
+    packaging/pools/run-mps
 install -d "$root/etc/vgpuctl/config.d"
 ln -s vgpuctl "$root/usr/bin/xgpu-smi"
 "$binary" share libraries "$root/usr/lib/vgpuctl"

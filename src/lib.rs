@@ -5,4 +5,5 @@
 
 pub mod cli;
 mod compat;
+mod console;
 pub mod daemon;

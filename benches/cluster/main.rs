@@ -201,6 +201,8 @@ async fn fill_queue(store: &ClusterStore, hosts: usize) {
             },
             scheduling: RequestSchedulingOptions {
                 namespace: None,
+                guest: None,
+                start_at: None,
                 priority: if is_first { 300 } else { rng.u32(2..300) },
                 duration: Duration::from_secs(rng.u64(7200..86_400)),
                 idle_timeout: None,

@@ -67,6 +67,7 @@ impl GpuInMemory {
             .filter(|(_, bit)| bits >> bit & 1 == 1);
         let claim = |(live, bit): (&LiveVgpu, u32)| {
             let guest = Guest {
+                platform: None,
                 name: format!("guest-{bit}"),
                 uuid: None,
                 running: false,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
-use vgpuctl_core::model::{DeviceRef, HostName, PciAddress};
+use vgpuctl_core::model::{DeviceRef, HostName, PciAddress, WallTime};
 
 use super::claims::ClaimsVerb;
 use super::cluster::ClusterVerb;
@@ -15,6 +15,9 @@ use super::proxmox::ProxmoxVerb;
 use super::sim::SimVerb;
 use super::slurm::SlurmVerb;
 use super::state::StateBackupVerb;
+use super::times::parse_past;
+use super::usage::UsageOptions;
+use super::wait::TimeoutOption;
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
                            4 differences found (--check, nova check, proxmox check). With several, the lowest that is not 0.";
@@ -157,8 +160,20 @@ pub enum Verb {
         /// Only this GPU
         #[arg(long, value_name = "ADDRESS")]
         gpu: Option<PciAddress>,
-        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(vgpuctl_agent::history::MAX_KEPT_ENTRIES)))]
-        limit: u32,
+        /// Only from this time on, such as 2h (ago) or 2027-01-01
+        #[arg(long, value_name = "TIME", value_parser = parse_past, allow_hyphen_values = true)]
+        since: Option<WallTime>,
+        /// At most so many [default: 20, or with --since all]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(vgpuctl_agent::history::MAX_KEPT_ENTRIES)))]
+        limit: Option<u32>,
+    },
+    /// Show who has held how many devices, for how long and at what load
+    Usage(UsageOptions),
+    /// Serve the web console on loopback with your own rights, and print a link that works once
+    Console {
+        /// Listen on this port, as for a tunnel through SSH [default: any free one]
+        #[arg(long, default_value_t = 0, hide_default_value = true)]
+        port: u16,
     },
     /// List the resource providers that Nova will report
     Inventory {
@@ -200,9 +215,19 @@ pub enum Verb {
         #[command(subcommand)]
         verb: StateBackupVerb,
     },
-    /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
+    /// Withdraw a VF or a GPU from Nova, the pools and Kubernetes; its guests stay
     Cordon {
         address: PciAddress,
+    },
+    /// Cordon a GPU, and name all that must leave it, each with the command that moves it
+    #[command(mut_arg("timeout", |timeout| timeout.requires("wait")))]
+    Drain {
+        address: PciAddress,
+        /// Return only once all have left
+        #[arg(long)]
+        wait: bool,
+        #[command(flatten)]
+        timeout: TimeoutOption,
     },
     /// Offer a cordoned VF or GPU again
     Uncordon {

@@ -85,7 +85,7 @@ fn claim_row(claim: &Claim) -> Option<Vec<String>> {
             .map(ToString::to_string)
             .chain(on_demand),
     );
-    Some(vec![claim.guest.name.clone(), origin, devices])
+    Some(vec![claim.guest.to_string(), origin, devices])
 }
 
 fn forget(context: &VerbContext, directory: &Path) -> Result<VerbOutput, Problem> {

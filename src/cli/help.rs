@@ -26,7 +26,9 @@ const TASKS: &[(&str, &[(&str, &str)])] = &[
             ("top", "top --interval 5s"),
             ("cluster", "cluster status"),
             ("claims", "claims list"),
-            ("history", "history --limit 5"),
+            ("history", "history --since 2h"),
+            ("usage", "usage --since 30d --by user"),
+            ("console", "console"),
         ],
     ),
     (
@@ -57,6 +59,7 @@ const TASKS: &[(&str, &[(&str, &str)])] = &[
     (
         "Maintain a host",
         &[
+            ("drain", "drain 0000:17:00.0 --wait"),
             ("cordon", "cordon 0000:17:00.0"),
             ("uncordon", "uncordon 0000:17:00.0"),
             ("pause", "pause"),

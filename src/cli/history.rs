@@ -1,18 +1,31 @@
 //! The `history` verb.
 
 use serde_json::json;
-use vgpuctl_agent::history;
+use vgpuctl_agent::history::{self, HistoryFilter};
 use vgpuctl_api::client;
 use vgpuctl_api::history::{HistoryEntry, HistoryList};
-use vgpuctl_core::model::{PciAddress, ProblemCode};
+use vgpuctl_core::model::{PciAddress, ProblemCode, WallTime};
 
 use super::VerbContext;
 use super::output::{BOLD, DIM, RED, VerbOutput, escape_controls, format_problem, paint};
 
-pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> VerbOutput {
+const DEFAULT_LIMIT: u32 = 20;
+
+pub fn history(
+    context: &VerbContext,
+    gpu: Option<PciAddress>,
+    since: Option<WallTime>,
+    limit: Option<u32>,
+) -> VerbOutput {
+    let limit = limit.unwrap_or(if since.is_some() {
+        history::MAX_KEPT_ENTRIES
+    } else {
+        DEFAULT_LIMIT
+    });
     let root = &context.host.root;
     let route = format!(
-        "/v1/history?limit={limit}{}",
+        "/v1/history?limit={limit}&since={:.3}{}",
+        since.unwrap_or_default(),
         gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default()
     );
     let from_daemon =
@@ -20,7 +33,17 @@ pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> Ve
     let entries = if context.is_for_named_host {
         client::require_daemon(from_daemon())
     } else {
-        history::list(root, gpu, None, None, limit).or_else(|problem| {
+        history::list(
+            root,
+            HistoryFilter {
+                gpu,
+                before: None,
+                since,
+                limit,
+            },
+            None,
+        )
+        .or_else(|problem| {
             // The file is root's alone, and the daemon shows it to its readers.
             if problem.code == ProblemCode::NeedsRoot
                 && let Some(answer) = from_daemon()
@@ -57,6 +80,9 @@ fn as_text(entry: &HistoryEntry) -> String {
         (entry.outcome != "done").then(|| paint(RED, &entry.outcome)),
     ];
     let mut text = parts.into_iter().flatten().collect::<Vec<_>>().join("  ") + "\n";
+    if let Some(cause) = &entry.cause {
+        text += &format!("  because {}\n", escape_controls(cause));
+    }
     if let Some(place) = &entry.definition {
         text += &format!("  {}\n", paint(DIM, &format!("defined at {place}")));
     }

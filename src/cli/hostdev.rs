@@ -8,7 +8,7 @@ use vgpuctl_host::hostdev_xml;
 
 use super::VerbContext;
 use super::output::VerbOutput;
-use super::status::users;
+use vgpuctl_agent::view::user_names;
 
 pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, Problem> {
     let (_, report) = context.observe();
@@ -49,7 +49,7 @@ pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, P
             ));
         }
     };
-    let names = users(usage);
+    let names = user_names(usage);
     let mut problems = Vec::new();
     if !names.is_empty() {
         problems.push(Problem::warning(

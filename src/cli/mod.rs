@@ -5,8 +5,10 @@ mod args;
 mod change;
 mod claims;
 mod cluster;
+mod console;
 mod cordon;
 mod doctor;
+mod drain;
 mod generate;
 mod help;
 mod history;
@@ -29,8 +31,11 @@ mod slurm;
 mod state;
 mod status;
 mod thaw;
+mod times;
 mod top;
 mod types;
+mod usage;
+mod wait;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -244,8 +249,22 @@ fn run_verb(mut cli: Cli) -> Result<VerbOutput, Problem> {
         Verb::Hostdev { device } => hostdev::hostdev(&context, device),
         Verb::Claims { verb } => claims::run(&context, verb),
         Verb::State { verb } => state::run(&context, verb),
-        Verb::Cordon { address } => cordon::cordon(&context, address, true),
-        Verb::Uncordon { address } => cordon::cordon(&context, address, false),
+        Verb::Cordon { address } => Ok(cordon::cordon(&context, address, true)),
+        Verb::Uncordon { address } => Ok(cordon::cordon(&context, address, false)),
+        Verb::Drain {
+            address,
+            wait,
+            timeout,
+        } => {
+            Ok(drain::drain(&context, address, wait, timeout)
+                .unwrap_or_else(VerbOutput::of_problems))
+        }
+        Verb::Usage(options) => {
+            Ok(usage::usage(&context, options).unwrap_or_else(VerbOutput::of_problems))
+        }
+        Verb::Console { port } => {
+            Ok(console::console(&context, port).unwrap_or_else(VerbOutput::of_problems))
+        }
         Verb::Job { verb } => Ok(job::run(&context, verb)),
         Verb::Pool { verb } => Ok(verb
             .run(&context.host.root)
@@ -279,7 +298,7 @@ fn run_verb(mut cli: Cli) -> Result<VerbOutput, Problem> {
                 })
         }
         Verb::CapMemory { gpu, mib } => Ok(pool::cap_memory(&context.host, gpu, mib)),
-        Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
+        Verb::History { gpu, since, limit } => Ok(history::history(&context, gpu, since, limit)),
         Verb::Top { interval } => top::top(&context, interval),
         Verb::Doctor => Ok(doctor::doctor(&context)),
         Verb::Import { from } => import::import(&context, from),

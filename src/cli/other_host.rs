@@ -20,6 +20,10 @@ pub fn check_verb(verb: &Verb) -> Result<(), Problem> {
             other,
             Verb::Status { .. }
                 | Verb::History { .. }
+                | Verb::Usage(_)
+                | Verb::Cordon { .. }
+                | Verb::Uncordon { .. }
+                | Verb::Drain { .. }
                 | Verb::Job { .. }
                 | Verb::Pool { .. }
                 | Verb::Partition { .. }
@@ -35,7 +39,7 @@ pub fn check_verb(verb: &Verb) -> Result<(), Problem> {
     Err(Problem::invalid(
         ProblemCode::Usage,
         "this verb works only on the host that it runs on",
-        "run it there. --host goes with status, history, job, pool, partition, request, template, share and xgpu-smi",
+        "run it there. --host goes with status, history, usage, cordon, uncordon, drain, job, pool, partition, request, template, share and xgpu-smi",
     ))
 }
 
@@ -46,7 +50,7 @@ fn gpu_text(gpu: &GpuStatus) -> String {
             vgpu.type_name.clone(),
             vgpu.uuid.map(String::from).unwrap_or_default(),
             vgpu.kind.name().to_owned(),
-            comma_separated(vgpu.guests.iter().map(|guest| &guest.name)),
+            comma_separated(&vgpu.guests),
         ]
     };
     let mut text = gpu_heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";

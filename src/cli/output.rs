@@ -313,11 +313,3 @@ pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
         format!("{indent}{}\n{body}", paint(DIM, &line(header.to_vec())))
     }
 }
-
-pub fn format_memory(mib: u64) -> String {
-    if mib.is_multiple_of(1024) {
-        format!("{} GiB", mib / 1024)
-    } else {
-        format!("{mib} MiB")
-    }
-}

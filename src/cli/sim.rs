@@ -61,6 +61,12 @@ pub enum SimVerb {
         /// Where it names them [default: hostdev]
         #[arg(long, value_name = "PLACE")]
         named_in: Option<GuestDeviceNaming>,
+        /// Make it an instance of Nova's, in this project
+        #[arg(long, value_name = "NAME")]
+        project: Option<String>,
+        /// Its name in Nova [default: the domain's]
+        #[arg(long, value_name = "NAME", requires = "project")]
+        instance: Option<String>,
     },
     /// Take a libvirt snapshot of a guest, which stays when the guest is deleted
     SnapshotGuest { name: String },
@@ -210,7 +216,20 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             name,
             devices,
             named_in,
-        } => change(&|state| state.start_guest_named_in(&root, name, devices, *named_in))?,
+            project,
+            instance,
+        } => change(&|state| {
+            state.start_guest_named_in(&root, name, devices, *named_in)?;
+            match project {
+                Some(project) => state.give_guest_to_nova(
+                    &root,
+                    name,
+                    instance.as_ref().unwrap_or(name),
+                    project,
+                ),
+                None => Ok(()),
+            }
+        })?,
         SimVerb::SnapshotGuest { name } => change(&|state| state.snapshot_guest(&root, name))?,
         &SimVerb::LoadGuest {
             ref name,

@@ -11,6 +11,7 @@ use super::output::{
 };
 use super::pool::{PoolOverview, database_damage};
 use super::{VerbContext, change, map};
+use vgpuctl_agent::view::{gpu_map, user_names};
 
 /// Shows these `gpus`, or all if there are none.
 pub fn status(context: &VerbContext, check: bool, gpus: Vec<PciAddress>) -> VerbOutput {
@@ -106,14 +107,6 @@ fn check_status(report: &ReconcileReport, overview: &PoolOverview) -> u8 {
 }
 
 /// Names a device's guests, or else its processes.
-pub fn users(usage: &DeviceUse) -> String {
-    if usage.guests.is_empty() {
-        comma_separated(&usage.holders)
-    } else {
-        comma_separated(usage.guests.iter().map(|guest| &guest.name))
-    }
-}
-
 fn modes(gpu: &ObservedGpu) -> String {
     let driver = gpu.driver.as_ref().map_or_else(
         || "no driver".to_owned(),
@@ -154,7 +147,7 @@ fn as_text(report: &GpuReconcileReport, all: &ReconcileReport) -> String {
             "  {}\n",
             paint(DIM, &format!("({allocator}{})", modes(gpu)))
         );
-        text += &map::draw(gpu, &report.observed.uses, all, map::WIDTH);
+        text += &map::draw(&gpu_map(report, all), map::WIDTH);
         let row = |(live, usage): (&LiveVgpu, &DeviceUse)| {
             let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();
             vec![
@@ -162,7 +155,7 @@ fn as_text(report: &GpuReconcileReport, all: &ReconcileReport) -> String {
                 gpu.type_name(&live.type_id),
                 uuid,
                 usage.kind.name().to_owned(),
-                users(usage),
+                user_names(usage),
             ]
         };
         text += &table(

@@ -9,7 +9,8 @@ use vgpuctl_core::model::{
 };
 
 use super::VerbContext;
-use super::output::{VerbOutput, escape_controls, format_memory, gpu_heading, table};
+use super::output::{VerbOutput, escape_controls, gpu_heading, table};
+use vgpuctl_core::model::format_memory;
 
 pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.

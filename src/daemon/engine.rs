@@ -1,5 +1,6 @@
 //! The one thread that changes or observes GPUs. Signals, udev and HTTP only queue actions for it.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
@@ -36,6 +37,7 @@ mod pools;
 
 use jobs::JobStall;
 pub use pools::ScheduledPoolController;
+use vgpuctl_agent::usage::UsageRecorder;
 
 /// The engine waits this long before it retries after a failure of the database.
 const DATABASE_RETRY: Duration = Duration::from_secs(30);
@@ -93,7 +95,10 @@ pub struct DaemonEngine {
     /// This is set while a failure of the database keeps every job waiting.
     job_stall: Option<JobStall>,
     observation_due: Option<Instant>,
+    last_observation: Instant,
     pools: ScheduledPoolController,
+    /// Snapshots are published while other fields are borrowed.
+    usage: RefCell<UsageRecorder>,
     /// These are the faulty GPUs as the last observation showed them.
     faulty_gpus: Vec<GpuFaultSummary>,
 }
@@ -121,6 +126,8 @@ impl DaemonEngine {
             job_stall: None,
             observation_due: None,
             faulty_gpus: Vec::new(),
+            usage: RefCell::new(UsageRecorder::new(pools.shared_state.clone())),
+            last_observation: Instant::now(),
             pools,
         })
     }
@@ -162,10 +169,12 @@ impl DaemonEngine {
                 .iter()
                 .position(|action| matches!(action, EngineAction::Stop(_)));
             let until_job = time_until(self.jobs_due);
-            let until_observation = time_until(self.observation_due);
+            let until_observation =
+                time_until(self.observation_due).min(self.time_to_load_reading());
             let until_pools = self.time_to_next_pool_pass();
             match (queue.remove(stop.unwrap_or(0)), self.time_to_next_run()) {
                 (Some(EngineAction::Stop(stopped)), _) => {
+                    self.usage.get_mut().save();
                     self.pools.repair_store();
                     self.recheck_pending_mig_modes();
                     drop(stopped);
@@ -273,6 +282,12 @@ impl DaemonEngine {
             .filter(|left| !left.is_zero())
     }
 
+    /// The load of the devices in use is read once in each `[daemon] poll`, for the usage.
+    fn time_to_load_reading(&self) -> Duration {
+        let due = self.last_observation + self.drift.config().settings.poll();
+        time_until(self.usage.borrow().needs_readings().then_some(due))
+    }
+
     fn reload(
         &mut self,
         apply_request: &ApplyRequest,
@@ -322,8 +337,21 @@ impl DaemonEngine {
         });
     }
 
+    fn record_usage(&self, report: &ReconcileReport) {
+        self.usage
+            .borrow_mut()
+            .record(report, self.drift.config().settings.poll());
+    }
+
     fn publish_snapshot(&self, report: ReconcileReport, earlier: &HostSnapshot) {
         let mut snapshot = HostSnapshot::new(&self.host, self.drift.config(), report, earlier);
+        snapshot.usage = self
+            .usage
+            .borrow_mut()
+            .live_usage(self.documents.snapshots.is_watched());
+        snapshot
+            .daemon_problems
+            .extend(snapshot.usage.problems.clone());
         snapshot
             .daemon_problems
             .extend(self.listeners.iter().flat_map(TcpListeners::problems));
@@ -376,7 +404,9 @@ impl DaemonEngine {
         if is_damaged(&report) && !is_damaged(&earlier.report) {
             self.run_due = Duration::ZERO;
         }
+        self.record_usage(&report);
         self.publish_snapshot(report, &earlier);
+        self.last_observation = Instant::now();
         self.systemd.expect_nothing();
         self.observation_due = self
             .documents
@@ -461,6 +491,7 @@ impl DaemonEngine {
             let earlier = self.documents.snapshots.snapshot();
             let is_watched = self.documents.snapshots.is_watched();
             let merged = watch::after_run(&earlier.report, occasion.gpus, &report, is_watched);
+            self.record_usage(&merged);
             self.publish_snapshot(merged, &earlier);
         }
         if occasion.logs_in_full {

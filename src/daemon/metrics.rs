@@ -1,6 +1,7 @@
 //! The host as Prometheus metrics. A reading that the driver does not give has no sample.
 
 mod cluster;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,6 +22,8 @@ use vgpuctl_core::model::{
     DeviceUse, DeviceUseState, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER,
     ObservedGpu, Problem, VgpuTypeId, comma_separated,
 };
+
+pub use usage::render_usage;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -178,9 +181,16 @@ pub fn render(snapshot: &HostSnapshot) -> String {
     }
     let mut registry = Registry::default();
     registry.register_collector(Box::new(samples));
+    registry.register_collector(Box::new(usage::UsageCounters::of_totals(
+        &snapshot.usage.totals,
+    )));
+    encode(&registry)
+}
+
+fn encode(registry: &Registry) -> String {
     let mut text = String::new();
     // Writing to a string cannot fail.
-    _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    _ = prometheus_client::encoding::text::encode(&mut text, registry);
     text
 }
 

@@ -50,6 +50,7 @@ fn empty_input(placeable: &Arc<PlaceableTypes>, gpus: u8) -> SchedulerInput {
         )
     };
     SchedulerInput {
+        handover: Duration::ZERO,
         now: time_at(0),
         grace: GRACE,
         quota: UserQuota::default(),
@@ -115,6 +116,7 @@ impl SchedulerInputBuilder for SchedulerInput {
         let id = 100 + self.queue.len() as u64;
         let duration = Duration::from_secs(seconds);
         self.queue.push(QueuedRequest {
+            booking: None,
             id,
             owner: "a".into(),
             priority,

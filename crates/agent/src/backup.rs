@@ -15,6 +15,7 @@ use vgpuctl_host::{Host, files};
 use crate::database::{self, Database, salvage};
 use crate::pool::backup::PoolBackup;
 use crate::reconcile::{self, GpuReconcileReport, ReconcileRequest, pool_layouts};
+use crate::usage;
 use vgpuctl_core::model::HostDeviceUsers;
 
 /// The backup has the version of its tables in `user_version`, and this table besides.
@@ -62,6 +63,11 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
         .map_err(|problem| problems.push(problem))
         .unwrap_or_default();
 
+    let usage = usage::store::read(root, |connection, _| usage::store::all_rows(connection))
+        .map_err(|problem| problems.push(problem))
+        .unwrap_or_default()
+        .unwrap_or_default();
+
     let temporary = path.with_extension(format!("{}.part", uuid::Uuid::new_v4()));
     let cannot_write = |error| files::cannot_write(path, &error);
     let backup = Database::with_history(root, temporary.clone());
@@ -73,6 +79,8 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
         for (table, rows) in TABLES.iter().zip(&rows) {
             salvage::insert_rows(connection, table, rows)?;
         }
+        connection.execute_batch(&database::USAGE_MIGRATIONS.concat())?;
+        usage::store::add_rows(connection, &usage)?;
         pools.write(connection)
     });
     if let Err(failure) = written {
@@ -181,6 +189,10 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
         .map_err(|failure| refusal(&failure))?;
     let pools = PoolBackup::read(&backup).map_err(|problem| refusal(&problem.message))?;
 
+    let usage = backup
+        .read(usage::store::all_rows)
+        .map_err(|failure| refusal(&failure))?;
+
     // The pools' state is judged by the layouts that the host has, so it comes before the files.
     let mut lines = vec![pools.restore(host)?];
     let report = reconcile::run(host, config, &ReconcileRequest::default(), &|_| {});
@@ -209,6 +221,19 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
     if added > 0 {
         lines.push(format!(
             "the history and the jobs have {} more",
+            plural(added as usize, "row")
+        ));
+    }
+    let mut added = 0;
+    if usage.iter().any(|rows| !rows.is_empty()) {
+        for copy in Database::of_usage(root) {
+            let written = copy.write(|connection| usage::store::add_rows(connection, &usage));
+            added = added.max(written.map_err(|failure| copy.problem(&failure))?);
+        }
+    }
+    if added > 0 {
+        lines.push(format!(
+            "the usage has {} more",
             plural(added as usize, "row")
         ));
     }

@@ -21,6 +21,9 @@ pub struct HistoryEntry {
     pub who: String,
     /// The verb, or `job`, `pool`, `start`, `reload`, `repair` or `stop`.
     pub why: String,
+    /// What the daemon had found, if this is a repair.
+    #[serde(default)]
+    pub cause: Option<String>,
     pub job: Option<String>,
     pub gpu: Option<String>,
     /// Where the definition was that the GPU followed.

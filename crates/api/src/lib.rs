@@ -9,9 +9,12 @@
 pub mod client;
 pub mod cluster;
 pub mod error;
+pub mod fleet;
+pub mod gpu;
 pub mod history;
 pub mod plan;
 pub mod pool;
 pub mod request;
 pub mod share;
 pub mod status;
+pub mod usage;

@@ -46,6 +46,8 @@ pub struct QuotaResource {
     pub requests: Option<u32>,
     pub duration_seconds: Option<u64>,
     pub priority: Option<u32>,
+    #[serde(default)]
+    pub book_ahead_seconds: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema, Clone, Debug, PartialEq)]

@@ -32,6 +32,7 @@ pub struct RequestResource {
     pub memory_gb: Option<u32>,
     pub priority: u32,
     pub duration_seconds: u64,
+    /// Its own or its pool's, whichever is shorter.
     pub idle_timeout_seconds: Option<u64>,
     pub may_evict: bool,
     pub requeue_on_failure: bool,
@@ -39,7 +40,20 @@ pub struct RequestResource {
     /// The pods of this namespace in Kubernetes may claim its devices.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
-    /// In its pool's queue, from 1.
+    /// The pool's `start` gives its devices to this guest.
+    #[serde(default)]
+    pub guest: Option<String>,
+    /// It is booked for this time.
+    #[serde(default)]
+    #[schema(format = DateTime)]
+    pub start_at: Option<String>,
+    /// Its `estimated_start` is promised, as it is a booking or the head of its queue.
+    #[serde(default)]
+    pub promised: bool,
+    /// It holds its devices, and the pool's `start` has not ended yet.
+    #[serde(default)]
+    pub awaits_start: bool,
+    /// In its pool's queue, from 1. A booking has none.
     pub position: Option<usize>,
     /// Null in the queue while it needs room that no hold is known to free.
     #[schema(format = DateTime)]

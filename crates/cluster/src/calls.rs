@@ -47,6 +47,19 @@ pub struct HostCall {
     pub body: String,
 }
 
+impl HostCall {
+    pub fn read(user: &AuthenticatedUser, from: HostName, path_and_query: String) -> Self {
+        Self {
+            caller: user.owner.in_cluster(),
+            from,
+            method: "GET".to_owned(),
+            path_and_query,
+            headers: Vec::new(),
+            body: String::new(),
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct HostCallAnswer {
     pub status: u16,

@@ -138,9 +138,7 @@ impl ClusterJob {
 
     /// Describes the job of a host that is a cluster of one.
     pub fn of_one_host(name: HostName, job: &Job) -> Self {
-        let time = |text: &str| {
-            WallTime::default().shifted(text.parse().map_or(0, jiff::Timestamp::as_millisecond))
-        };
+        let time = |text: &str| text.parse().unwrap_or_default();
         let progress = HostJobProgress::of(job);
         let is_deployment = job.mode == DeploymentMode::Deploy;
         Self {

@@ -112,6 +112,9 @@ pub struct StartDecision {
     pub parts: Vec<(HostName, Vec<OrderedDevice>)>,
     /// Each part counts for so many devices and MiB against the quota.
     pub part_amount: (u32, u64),
+    /// A booking is held for this time, which is less than it has asked for if it is late.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub duration: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -148,6 +151,9 @@ pub struct ClusterRequest {
     pub confirmed_attempts: Vec<AttemptId>,
     /// The hosts of the last attempt are told to end it so.
     pub ending: Option<PartEnding>,
+    /// These are the digests of the idempotency key and of the call, for each of the latest extensions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extensions: Vec<(Uuid, Uuid)>,
 }
 
 /// A `GpuTemplate`, whose name is the digest of the template's. Any host writes it.

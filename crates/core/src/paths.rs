@@ -24,6 +24,7 @@ pub const SELF_TEST: &str = "selftest.json";
 pub const ON_CHANGE_DUE: &str = "on-change-due.v1";
 pub const LIBRARY_COPIES: &str = "libraries.v1";
 pub const HISTORY_DATABASE: &str = "vgpuctl.db";
+pub const USAGE_DATABASES: [&str; 2] = ["usage.db", "usage-copy.db"];
 
 // These are in both directories.
 pub const POOLS_DATABASE: &str = "pools.db";

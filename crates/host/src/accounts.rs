@@ -58,7 +58,16 @@ fn named_accounts(config: &Config) -> Vec<(LocalAccount, Problem)> {
     let mut named = Vec::new();
     for pool in &config.pools {
         let table = format!("the pool {}", pool.name);
-        for account in pool.accounts.iter().chain(&pool.evictors) {
+        let with_guests = pool
+            .guests
+            .iter()
+            .flat_map(|assignment| &assignment.accounts);
+        for account in pool
+            .accounts
+            .iter()
+            .chain(&pool.evictors)
+            .chain(with_guests)
+        {
             named.push((
                 account.clone(),
                 unknown_warning(account, &table).at(&pool.location),

@@ -8,6 +8,7 @@
 mod check;
 mod classes;
 mod cloud;
+mod cordon;
 pub mod file_sync;
 mod flavors;
 mod inventory;
@@ -18,6 +19,7 @@ mod render_conf;
 pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
 pub use cloud::{CloudCredentials, PlacementClient, prepare_logins};
+pub use cordon::steps_after_cordon;
 pub use flavors::{flavors, flavors_as_ansible, flavors_as_commands};
 pub use inventory::{NovaInventory, ResourceProvider, inventory, node_name, provider_config};
 pub use nova_conf::{NovaConfSources, is_kolla};

@@ -161,11 +161,30 @@ fn qemu_device(device: DeviceRef) -> String {
     }
 }
 
-fn domain_xml(name: &str, guest: &SimGuest) -> String {
-    let name = name
-        .replace('&', "&amp;")
+fn xml_text(text: &str) -> String {
+    text.replace('&', "&amp;")
         .replace('<', "&lt;")
-        .replace('>', "&gt;");
+        .replace('>', "&gt;")
+}
+
+fn nova_metadata((instance, project): &(String, String)) -> String {
+    format!(
+        "  <metadata>\n    <nova:instance xmlns:nova='http://openstack.org/xmlns/libvirt/nova/1.1'>\n      \
+         <nova:name>{}</nova:name>\n      <nova:owner><nova:project uuid='{}'>{}</nova:project></nova:owner>\n    \
+         </nova:instance>\n  </metadata>\n",
+        xml_text(instance),
+        Uuid::new_v5(&Uuid::NAMESPACE_OID, project.as_bytes()).simple(),
+        xml_text(project)
+    )
+}
+
+fn domain_xml(name: &str, guest: &SimGuest) -> String {
+    let name = xml_text(name);
+    let metadata = guest
+        .in_nova
+        .as_ref()
+        .map(nova_metadata)
+        .unwrap_or_default();
     let devices = guest.devices.iter().map(|(device, _)| *device);
     let body = if guest.named_in == GuestDeviceNaming::QemuArguments {
         let argument = |device| {
@@ -188,7 +207,7 @@ fn domain_xml(name: &str, guest: &SimGuest) -> String {
         )
     };
     format!(
-        "<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n{body}</domain>\n",
+        "<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n{metadata}{body}</domain>\n",
         guest.uuid
     )
 }

@@ -219,14 +219,44 @@ impl SimState {
             holds,
             ..SimProcess::default()
         })?;
+        let in_nova = self
+            .guests
+            .get(name)
+            .and_then(|guest| guest.in_nova.clone());
         self.guests.insert(
             name.to_owned(),
             SimGuest {
+                in_nova,
                 uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()),
                 devices,
                 named_in,
             },
         );
+        self.write_guest_files(root, name)
+    }
+
+    /// Makes a guest an instance of Nova's, as its domain's metadata says.
+    pub fn give_guest_to_nova(
+        &mut self,
+        root: &HostRoot,
+        name: &str,
+        instance: &str,
+        project: &str,
+    ) -> Result<(), Problem> {
+        if [instance, project]
+            .iter()
+            .any(|text| text.len() > 255 || text.contains(char::is_control))
+        {
+            return Err(invalid(
+                "that is not a name that Nova takes",
+                "use one line of at most 255 bytes",
+            ));
+        }
+        let guest = self
+            .guests
+            .get_mut(name)
+            .ok_or_else(|| not_found("guest", name))?;
+        guest.in_nova = Some((instance.to_owned(), project.to_owned()));
         self.write_guest_files(root, name)
     }
 

@@ -357,6 +357,7 @@ fn capture_users(state: &mut SimState, gpus: &[ObservedGpu], usage: &HostDeviceU
             uuid: domain.guest.uuid.unwrap_or_default(),
             devices: Vec::new(),
             named_in: GuestDeviceNaming::Hostdev,
+            in_nova: None,
         });
         let new: Vec<_> = devices
             .into_iter()

@@ -227,6 +227,9 @@ pub struct SimGuest {
     pub devices: Vec<(DeviceRef, String)>,
     #[serde(default)]
     pub(super) named_in: GuestDeviceNaming,
+    /// The guest is an instance of Nova's, with this name and this project.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) in_nova: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -19,9 +19,8 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_core::paths::HostRoot;
 
-use super::output::{
-    BOLD, DIM, RED, VerbOutput, format_memory, format_problem, gpu_heading, paint, table,
-};
+use super::output::{BOLD, DIM, RED, VerbOutput, format_problem, gpu_heading, paint, table};
+use vgpuctl_core::model::format_memory;
 
 pub use partition::PartitionVerb;
 pub use request::RequestVerb;
@@ -101,7 +100,7 @@ fn device_table(devices: &[DeviceResource]) -> String {
         } else {
             "absent"
         };
-        let guests = comma_separated(device.guests.iter().map(|guest| &guest.name));
+        let guests = comma_separated(&device.guests);
         let host = device.host.as_ref().map(ToString::to_string);
         let cells = [
             device.gpu.to_string(),

@@ -8,12 +8,16 @@ use vgpuctl_agent::pool::DeviceRequirements;
 use vgpuctl_agent::pool::admission::MAX_OPEN_IN_CLUSTER;
 use vgpuctl_api::client::{self, Method, require_daemon};
 use vgpuctl_api::request::{RequestList, RequestResource};
-use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, RequestState, short_name};
+use vgpuctl_core::model::{
+    EndReason, GuestName, KubernetesName, ObjectName, Problem, ProblemCode, RequestState, WallTime,
+    short_name,
+};
 use vgpuctl_core::paths::HostRoot;
 
 use super::{PoolDeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{BOLD, VerbOutput, escape_controls, format_problem, paint, print_note};
-use vgpuctl_core::model::KubernetesName;
+use crate::cli::times::parse_future;
+use crate::cli::wait::TimeoutOption;
 
 pub const HEADER: [&str; 7] = [
     "REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT",
@@ -42,7 +46,16 @@ pub enum RequestVerb {
         /// Let the pods of this namespace in Kubernetes claim the devices; the end of the hold deletes those pods
         #[arg(long, value_name = "NAME")]
         namespace: Option<KubernetesName>,
-        /// Return only once it holds its devices
+        /// Attach the devices to this guest and start it; the pool must assign it to you
+        #[arg(long, value_name = "NAME")]
+        guest: Option<GuestName>,
+        /// Book the devices from this time on, such as 09:00, +2h or "2027-01-31 09:00"
+        #[arg(long, value_name = "TIME", value_parser = parse_future)]
+        start_at: Option<WallTime>,
+        /// Only say when it would start
+        #[arg(long, conflicts_with = "wait")]
+        dry_run: bool,
+        /// Return only once it holds its devices, and its guest has started
         #[arg(long)]
         wait: bool,
         /// A command that is repeated with the same key makes no second request [default: a random one]
@@ -52,6 +65,25 @@ pub enum RequestVerb {
     /// Show a request, with its estimated start or its devices
     #[command(alias = "status")]
     Show { id: u64 },
+    /// Return once a request holds its devices, and its guest has started
+    Wait {
+        id: u64,
+        /// Return only once it has ended
+        #[arg(long)]
+        ended: bool,
+        #[command(flatten)]
+        timeout: TimeoutOption,
+    },
+    /// Hold the devices for longer, within the quota and if that delays no promised start
+    Extend {
+        id: u64,
+        /// How much longer, such as 90m
+        #[arg(long, value_name = "TIME")]
+        duration: String,
+        /// A command that is repeated with the same key extends only once [default: a random one]
+        #[arg(long, value_name = "KEY", value_parser = parse_key)]
+        idempotency_key: Option<String>,
+    },
     /// Change the priority of a request in the queue
     Priority {
         id: u64,
@@ -131,6 +163,9 @@ impl RequestVerb {
                 wanted,
                 terms,
                 namespace,
+                guest,
+                start_at,
+                dry_run,
                 wait,
                 idempotency_key,
             } => {
@@ -138,12 +173,18 @@ impl RequestVerb {
                     "template": template,
                     "nodes": terms.nodes,
                     "namespace": namespace,
+                    "guest": guest,
+                    "start_at": start_at.map(|time| time.to_string()),
                     "duration": terms.duration,
                     "priority": terms.priority,
                     "idle_timeout": terms.idle_timeout,
                     "may_evict": terms.may_evict,
                     "requeue_on_failure": terms.requeue_on_failure,
                 }));
+                if dry_run {
+                    let preview = client::send(root, Method::POST, "/v1/requests/preview", &body);
+                    return require_daemon(preview).map(|request| show_preview(&request));
+                }
                 let stored: RequestResource = require_daemon(client::create(
                     root,
                     Method::POST,
@@ -151,21 +192,32 @@ impl RequestVerb {
                     &body,
                     idempotency_key.as_deref(),
                 ))?;
-                let is_over = |request: &RequestResource| {
-                    !wait || !matches!(request.state, RequestState::Queued | RequestState::Starting)
-                };
-                if !is_over(&stored) {
-                    print_note(&format!(
-                        "request {} {}; it goes on if this command ends",
-                        stored.id,
-                        next_event(&stored)
-                    ));
+                if wait {
+                    wait_for(root, stored, false, TimeoutOption::default())
+                } else {
+                    Ok(show(&stored, failure_to_start(&stored)))
                 }
-                let request = client::poll(root, &route(stored.id), stored, is_over)?;
-                let message = format!("request {} has ended without its devices", request.id);
-                let failure = (request.state == RequestState::Ended)
-                    .then(|| Problem::failed(ProblemCode::RequestEnded, message, "make a new one"));
-                Ok(show(&request, failure))
+            }
+            Self::Wait { id, ended, timeout } => wait_for(
+                root,
+                require_daemon(client::get(root, &route(id)))?,
+                ended,
+                timeout,
+            ),
+            Self::Extend {
+                id,
+                duration,
+                idempotency_key,
+            } => {
+                let body = json!({"duration": duration});
+                let extended = client::create(
+                    root,
+                    Method::POST,
+                    &(route(id) + "/extend"),
+                    &body,
+                    idempotency_key.as_deref(),
+                );
+                require_daemon(extended).map(|request| show(&request, None))
             }
             Self::Show { id } => {
                 require_daemon(client::get(root, &route(id))).map(|request| show(&request, None))
@@ -196,6 +248,81 @@ impl RequestVerb {
     }
 }
 
+fn failure_to_start(request: &RequestResource) -> Option<Problem> {
+    let state = match request.state {
+        RequestState::Queued | RequestState::Starting | RequestState::Holding => return None,
+        RequestState::Ended => "has ended",
+        RequestState::Ending | RequestState::Overdue => "is ending",
+    };
+    let message = format!(
+        "request {} {state}, so it has no devices to use",
+        request.id
+    );
+    Some(Problem::failed(
+        ProblemCode::RequestEnded,
+        message,
+        "make a new one",
+    ))
+}
+
+/// Waits until the request is ready for use or cannot become so, or else until it has ended.
+fn wait_for(
+    root: &HostRoot,
+    request: RequestResource,
+    is_for_end: bool,
+    timeout: TimeoutOption,
+) -> VerbResult {
+    let has_arrived = |request: &RequestResource| match request.state {
+        RequestState::Ended => true,
+        _ if is_for_end => false,
+        RequestState::Holding => !request.awaits_start,
+        RequestState::Queued | RequestState::Starting => false,
+        // After a failure or an eviction it may queue again.
+        RequestState::Ending | RequestState::Overdue => {
+            !request.requeue_on_failure
+                || !matches!(request.reason, Some(EndReason::Failed | EndReason::Evicted))
+        }
+    };
+    if !has_arrived(&request) {
+        print_note(&format!(
+            "request {} {}; it goes on if this command ends",
+            request.id,
+            next_event(&request)
+        ));
+    }
+    let is_over = timeout.start();
+    let request = client::poll(root, &route(request.id), request, |request| {
+        has_arrived(request) || is_over()
+    })?;
+    let failure = if !has_arrived(&request) {
+        Some(timeout.problem(&format!("request {} is {}", request.id, request.state)))
+    } else if is_for_end {
+        None
+    } else {
+        failure_to_start(&request)
+    };
+    Ok(show(&request, failure))
+}
+
+fn show_preview(request: &RequestResource) -> VerbOutput {
+    let start = match (request.state, &request.estimated_start, request.position) {
+        (RequestState::Starting, ..) => "would start at once".to_owned(),
+        (_, Some(time), None) => format!("would be booked for {time}"),
+        (_, Some(time), Some(position)) => {
+            format!("would be #{position} in the queue, and start about {time}")
+        }
+        (_, None, _) => "would wait, and its start cannot be told".to_owned(),
+    };
+    let mut text = format!("In the pool {}, it {start}.\n", request.pool);
+    text.extend(
+        request
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "  ")),
+    );
+    VerbOutput::success(json!(request), text)
+}
+
 /// Says what comes next for a request, and when.
 fn next_event(request: &RequestResource) -> String {
     let with_time = |what: &str, time: &Option<String>| {
@@ -215,8 +342,14 @@ fn next_event(request: &RequestResource) -> String {
         RequestState::Queued if request.position.is_some() && request.estimated_start.is_none() => {
             "waits for room that no hold will free".to_owned()
         }
+        RequestState::Queued if request.start_at.is_some() => {
+            with_time("is booked for", &request.start_at)
+        }
         RequestState::Queued => with_time("starts about", &request.estimated_start),
         RequestState::Starting => "is being made".to_owned(),
+        RequestState::Holding if request.awaits_start => {
+            with_time("runs the pool's `start`, and expires", &request.expires)
+        }
         RequestState::Holding => with_time("expires", &request.expires),
         RequestState::Ending => with_time("stops", &request.stop_at),
         RequestState::Overdue => with_time("was to stop", &request.stop_at),
@@ -245,7 +378,11 @@ pub(super) fn row(request: &RequestResource) -> Vec<String> {
     let detail = request
         .reason
         .map(|reason| reason.to_string())
-        .or(request.position.map(|position| format!("#{position}")));
+        .or(request.position.map(|position| format!("#{position}")))
+        .or(
+            (request.state == RequestState::Queued && request.start_at.is_some())
+                .then(|| "booked".to_owned()),
+        );
     let state = request.state.to_string()
         + &detail
             .map(|detail| format!(" ({detail})"))
@@ -277,7 +414,9 @@ fn show(request: &RequestResource, failure: Option<Problem>) -> VerbOutput {
         escape_controls(&wants),
         device_table(&request.devices)
     );
-    if let (Some(namespace), RequestState::Holding) = (&request.namespace, request.state) {
+    if let Some(guest) = &request.guest {
+        text += &format!("  for the guest {}\n", escape_controls(guest));
+    } else if let (Some(namespace), RequestState::Holding) = (&request.namespace, request.state) {
         text += &format!(
             "  pods in the namespace {} claim these by the DeviceClass held.vgpuctl.io\n",
             escape_controls(namespace)

@@ -10,7 +10,8 @@ use vgpuctl_core::model::{
 use crate::cli::map;
 use crate::cli::output::{DIM, YELLOW, format_problem, gpu_heading, paint, table};
 use crate::cli::pool::PoolOverview;
-use crate::cli::status::users;
+use vgpuctl_agent::view::gpu_map;
+use vgpuctl_agent::view::user_names;
 
 const BAR_WIDTH: usize = 10;
 /// This stands for a value that the driver has not given.
@@ -91,7 +92,7 @@ fn gpu_text(gpu_report: &GpuReconcileReport, report: &ReconcileReport, width: u6
     }
     text += "\n";
     if let Some(gpu) = &gpu_report.observed.gpu {
-        text += &map::draw(gpu, &gpu_report.observed.uses, report, width);
+        text += &map::draw(&gpu_map(gpu_report, report), width);
         let (idle, used): (Vec<_>, Vec<_>) = gpu_report
             .vgpus()
             .partition(|(_, usage)| usage.kind == DeviceUseState::Idle);
@@ -139,6 +140,6 @@ fn row(
         load.and_then(|load| load.license)
             .map_or(NO_READING, |license| license.name())
             .to_owned(),
-        users(usage),
+        user_names(usage),
     ]
 }

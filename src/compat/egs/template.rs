@@ -71,6 +71,8 @@ impl TemplateFields {
             may_evict: self.enable_eviction.unwrap_or(false),
             requeue_on_failure: self.requeue_on_failure.unwrap_or(false),
             namespace: None,
+            guest: None,
+            start_at: None,
         };
         Ok(RequestTemplate {
             name: name(&self.name)?,

@@ -23,7 +23,7 @@ use crate::daemon::xgpu_mount::XgpuMountController;
 /// The pools' controller as the engine holds it, with when its next pass is due and what the last
 /// one found.
 pub struct ScheduledPoolController {
-    shared_state: Arc<SharedPoolState>,
+    pub(super) shared_state: Arc<SharedPoolState>,
     /// The controller is taken out during its own pass, which borrows the whole engine.
     controller: Option<PoolController>,
     /// The next pass is due at this time on the host's clock.
@@ -111,7 +111,12 @@ impl DaemonEngine {
             return;
         };
         self.expect_progress();
+        let was_open = self.pools.shared_state.snapshot().is_ok();
         let pass = controller.reconcile(self);
+        if !was_open {
+            // The usage is kept in the pools' state, which this pass has read.
+            self.record_usage(&self.documents.snapshots.snapshot().report);
+        }
         let next_pass_in = *pass.as_ref().unwrap_or(&Some(DATABASE_RETRY));
         self.pools.stall = pass.err();
         let shares = self.pools.shares();

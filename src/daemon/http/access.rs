@@ -88,7 +88,6 @@ impl ConnectionPeer {
         let mut peer = Self::by_number(uid, gid);
         let Self::Local {
             name,
-            is_owner,
             accounts,
             is_looked_up,
             ..
@@ -98,7 +97,8 @@ impl ConnectionPeer {
         };
         *name = history::name_of(uid, login);
         *is_looked_up = true;
-        if *is_owner {
+        if uid.is_root() {
+            accounts.push(LocalAccount::User(history::user_name(uid)));
             return peer;
         }
         let user = User::from_uid(uid);
@@ -334,6 +334,7 @@ async fn admit(
     });
     api.service.authorize(&user, role, needed).await?;
     request.extensions_mut().insert(user);
+    request.extensions_mut().insert(role);
     if !needed.is_read {
         return Ok(next.run(request).await);
     }

@@ -97,22 +97,21 @@ impl BusyResponder {
             HttpError::from(ServiceError::busy("it has as many connections as it takes"))
         }));
         let answer = async move {
-            serve_connection(
-                stream.await.ok()?,
-                router,
-                ConnectionPeer::Remote(Vec::new()),
-                false,
-            )
-            .await;
+            serve_stranger(stream.await.ok()?, router).await;
             Some(permit)
         };
         tokio::spawn(tokio::time::timeout(REFUSAL_TIMEOUT, answer));
     }
 }
 
+/// Serves a connection whose caller has yet to say who they are.
+pub async fn serve_stranger(stream: impl AsyncRead + AsyncWrite + Unpin + 'static, router: Router) {
+    serve_connection(stream, router, ConnectionPeer::Remote(Vec::new()), false).await;
+}
+
 /// Serves HTTP on one connection. `may_last_forever` lifts the limit on its lifetime, since the
 /// answer to an `apply` lasts as long as the run.
-pub async fn serve_connection(
+pub(super) async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
     router: Router,
     peer: ConnectionPeer,

@@ -62,14 +62,7 @@ impl HttpServerState {
         user: &AuthenticatedUser,
         route: &str,
     ) -> Result<HostCallAnswer, HttpError> {
-        let call = HostCall {
-            caller: user.owner.in_cluster(),
-            from: self.cluster.own_name()?,
-            method: Method::GET.to_string(),
-            path_and_query: route.to_owned(),
-            headers: Vec::new(),
-            body: String::new(),
-        };
+        let call = HostCall::read(user, self.cluster.own_name()?, route.to_owned());
         Ok(self.cluster.call_host(user, host, &call).await?)
     }
 }

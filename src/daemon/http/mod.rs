@@ -2,10 +2,11 @@
 
 mod access;
 mod cluster;
-mod connection;
+pub(crate) mod connection;
 pub(crate) mod error;
 pub(crate) mod extract;
 mod forward;
+mod gpus;
 pub(crate) mod idempotency;
 mod internal;
 mod listeners;
@@ -18,6 +19,7 @@ mod share_settings;
 mod shares;
 mod socket;
 mod tls;
+mod usage;
 pub(crate) mod values;
 
 use std::sync::Arc;
@@ -95,8 +97,14 @@ impl HttpServerState {
         }
         let routes = routes.layer(from_fn_with_state(self.clone(), access::authorize));
         // A layer runs after the routing of its own router, so the one that rewrites paths needs a router around that.
-        with_foreign_errors(Router::new().fallback_service(routes.with_state(self.clone())))
-            .layer(map_request(azure::arm::normalize_case))
+        let api =
+            with_foreign_errors(Router::new().fallback_service(routes.with_state(self.clone())))
+                .layer(map_request(azure::arm::normalize_case));
+        if listener_kind == ListenerKind::Tcp {
+            crate::console::with_page(api)
+        } else {
+            api
+        }
     }
 }
 
@@ -119,6 +127,11 @@ fn public_routes() -> OpenApiRouter<Arc<HttpServerState>> {
     OpenApiRouter::new()
         .routes(routes!(reads::gpus))
         .routes(routes!(reads::gpu))
+        .routes(routes!(gpus::map))
+        .routes(routes!(gpus::cordon))
+        .routes(routes!(gpus::uncordon))
+        .routes(routes!(gpus::drain))
+        .routes(routes!(usage::usage))
         .routes(routes!(reads::status))
         .routes(routes!(reads::plan))
         .routes(routes!(reads::inventory))
@@ -135,6 +148,8 @@ fn public_routes() -> OpenApiRouter<Arc<HttpServerState>> {
             azure::routes::last_switch_mode
         ))
         .routes(routes!(cluster::status))
+        .routes(routes!(cluster::fleet))
+        .routes(routes!(cluster::caller))
         .routes(routes!(azure::arm_routes::list_gpus))
         .routes(routes!(azure::arm_routes::fetch_gpu))
         .routes(routes!(
@@ -152,6 +167,8 @@ fn public_routes() -> OpenApiRouter<Arc<HttpServerState>> {
         .routes(routes!(vipu::routes::status))
         .routes(routes!(requests::list, requests::create))
         .routes(routes!(requests::fetch, requests::change))
+        .routes(routes!(requests::preview))
+        .routes(routes!(requests::extend))
         .routes(routes!(requests::release))
         .routes(routes!(
             egs::routes::fetch,

@@ -14,7 +14,9 @@ use super::values::{PoolFilter, optional_name};
 use super::{HttpError, HttpJsonResult, HttpStateExtractor};
 
 /// A pool's users may call each route that begins with one of these, whatever their role.
-pub const ROUTES: [&str; 8] = [
+pub const ROUTES: [&str; 10] = [
+    "/v1/caller",
+    "/v1/usage",
     "/v1/pools",
     "/v1/devices",
     "/v1/quarantine",

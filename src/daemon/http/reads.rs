@@ -17,9 +17,11 @@ use vgpuctl_core::model::ProblemCode;
 use vgpuctl_nova::NovaInventory;
 
 use super::extract::{PathParameter, QueryParameters, limit};
+use super::values::optional_time;
 use super::{HttpError, HttpJsonResult, HttpServerState, HttpStateExtractor};
 use crate::compat::azure::gpu::{GpuList, GpuResource};
 use crate::daemon::documents::ApiDocumentKind;
+use vgpuctl_agent::history::HistoryFilter;
 
 impl HttpServerState {
     pub async fn gpus_document(&self) -> Result<Bytes, HttpError> {
@@ -42,7 +44,7 @@ impl HttpServerState {
     }
 }
 
-fn with_age_header(snapshot: &HostSnapshot, response: impl IntoResponse) -> Response {
+pub(super) fn with_age_header(snapshot: &HostSnapshot, response: impl IntoResponse) -> Response {
     let age = snapshot
         .observed_at
         .and_then(|time| time.elapsed().ok())
@@ -73,10 +75,7 @@ pub async fn gpu(
 ) -> Result<Response, HttpError> {
     api.service.note_read();
     let snapshot = api.service.host_snapshot().await?;
-    let gpu_report = snapshot
-        .report
-        .find_gpu(&name)
-        .ok_or_else(|| HttpError::not_found("GPU of that name", "/v1/gpus lists them"))?;
+    let gpu_report = snapshot.gpu(&name)?;
     Ok(with_age_header(
         &snapshot,
         Json(GpuResource::of(
@@ -130,6 +129,9 @@ pub struct HistoryQuery {
     /// Only those of the GPU at this PCI address.
     #[param(example = "0000:17:00.0")]
     gpu: Option<String>,
+    /// Only those from this time on.
+    #[param(format = DateTime)]
+    since: Option<String>,
     /// Only those with a lower `id`.
     #[param(minimum = 0, maximum = 4294967295u32)]
     before: Option<u32>,
@@ -145,7 +147,7 @@ pub struct HistoryQuery {
     params(HistoryQuery),
     responses(
         (status = OK, description = "The entries", body = HistoryList),
-        (status = UNPROCESSABLE_ENTITY, description = "`gpu` is no PCI address", body = ErrorResponse),
+        (status = UNPROCESSABLE_ENTITY, description = "`gpu` is no PCI address, or `since` no time", body = ErrorResponse),
     ),
 )]
 pub async fn history(
@@ -155,6 +157,7 @@ pub async fn history(
 ) -> HttpJsonResult<HistoryList> {
     let limit = limit(query.limit, vgpuctl_agent::history::MAX_KEPT_ENTRIES)?;
     let before = query.before.map(i64::from);
+    let since = optional_time("since", query.since.as_deref())?;
     let not_an_address = |cause| {
         HttpError::invalid(
             StatusCode::UNPROCESSABLE_ENTITY,
@@ -168,6 +171,17 @@ pub async fn history(
         .map(|text| text.parse().map_err(not_an_address))
         .transpose()?;
     Ok(Json(HistoryList {
-        value: api.service.history(&user, gpu, before, limit).await?,
+        value: api
+            .service
+            .history(
+                &user,
+                HistoryFilter {
+                    gpu,
+                    before,
+                    since,
+                    limit,
+                },
+            )
+            .await?,
     }))
 }

@@ -12,7 +12,7 @@ use vgpuctl_api::request::{RequestList, RequestResource};
 
 use super::extract::{JsonBody, PathParameter, QueryParameters, WholeNumber, limit};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
-use super::values::{PoolFilter, RequestPriority, duration, optional_name};
+use super::values::{PoolFilter, RequestPriority, duration, optional_name, optional_time};
 use super::{HttpError, HttpJsonResult, HttpStateExtractor, created};
 use vgpuctl_agent::service::ServiceError;
 
@@ -47,6 +47,11 @@ pub struct NewRequest {
     requeue_on_failure: Option<bool>,
     /// The pods of this namespace in Kubernetes may claim the devices, and are deleted when the hold ends.
     namespace: Option<String>,
+    /// The pool's `start` gives the devices to this guest, which the pool must assign to the caller.
+    guest: Option<String>,
+    /// Book the devices from this time on.
+    #[schema(format = DateTime)]
+    start_at: Option<String>,
 }
 
 impl NewRequest {
@@ -66,6 +71,17 @@ impl NewRequest {
                 .transpose()?,
             duration: time("duration", self.duration)?,
             idle_timeout: time("idle_timeout", self.idle_timeout)?,
+            guest: self
+                .guest
+                .map(|name| name.parse())
+                .transpose()
+                .map_err(|cause: String| {
+                    ServiceError::refusal(bad_value(
+                        cause,
+                        "/v1/caller lists those that are assigned to you",
+                    ))
+                })?,
+            start_at: optional_time("start_at", self.start_at.as_deref())?,
             may_evict: self.may_evict,
             requeue_on_failure: self.requeue_on_failure,
             namespace: self
@@ -123,6 +139,46 @@ pub async fn create(
     Ok(created(
         format!("/v1/requests/{}", request.id),
         Json(request),
+    ))
+}
+
+/// Say when a request would start, and store nothing
+///
+/// The answer has the id 0. Its state is `starting` if it would start at once.
+#[utoipa::path(post, path = "/v1/requests/preview", operation_id = "previewRequest", request_body = NewRequest, responses((status = OK, description = "The request as it would be", body = RequestResource)))]
+pub async fn preview(
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
+    JsonBody(request): JsonBody<NewRequest>,
+) -> HttpJsonResult<RequestResource> {
+    Ok(Json(
+        api.cluster
+            .preview_request(&user, request.into_spec()?)
+            .await?,
+    ))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequestExtension {
+    /// How much longer.
+    #[schema(example = "90m")]
+    duration: String,
+}
+
+/// Hold the devices for longer, within the quota and if that delays no promised start
+#[utoipa::path(post, path = "/v1/requests/{id}/extend", operation_id = "extendRequest", params(("id" = u64, Path), IdempotencyKeyHeader), request_body = RequestExtension, responses((status = OK, description = "The request", body = RequestResource)))]
+pub async fn extend(
+    State(api): HttpStateExtractor,
+    Extension(user): Extension<AuthenticatedUser>,
+    PathParameter(id): PathParameter,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
+) -> HttpJsonResult<RequestResource> {
+    let more = duration("duration", &body.parse::<RequestExtension>()?.duration)?;
+    Ok(Json(
+        api.cluster
+            .extend_request(&user, key, parse_id(&id)?, more)
+            .await?,
     ))
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::service::ServiceError;
-use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, WallTime};
 
 use super::HttpError;
 
@@ -36,6 +36,19 @@ pub fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
             "write one such as 90m or 1d12h0m",
         )
     })
+}
+
+pub fn optional_time(key: &str, text: Option<&str>) -> Result<Option<WallTime>, HttpError> {
+    let parse = |text: &str| {
+        let shown: String = text.chars().take(64).collect();
+        text.parse().map_err(|_| {
+            bad_value(
+                format!("`{key}` is {shown:?}, which is not a time with its offset from UTC"),
+                "write one such as 2027-01-31T09:00:00Z; in a query, + is %2B",
+            )
+        })
+    };
+    text.map(parse).transpose()
 }
 
 /// A number, as that or as text; or `low`, `medium` or `high`, for 1, 101 and 201.

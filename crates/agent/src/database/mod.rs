@@ -1,5 +1,5 @@
-//! The SQLite files: one with the jobs, the history and a copy of the pools' state, and two with that state alone.
-//! Every GPU converges without them.
+//! The SQLite files: one with the jobs, the history and a copy of the pools' state, two with that state alone,
+//! and two with the usage. Every GPU converges without them.
 //!
 //! A file is opened for each transaction, so the daemon and the command line can both write to it, and it can be
 //! moved away at any time.
@@ -24,7 +24,7 @@ use vgpuctl_host::{files, stored_file};
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Each migration leads from one `user_version` to the next. A released one is never changed.
-const HISTORY_MIGRATIONS: [&str; 2] = [
+const HISTORY_MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE history (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -53,10 +53,37 @@ const HISTORY_MIGRATIONS: [&str; 2] = [
         PRIMARY KEY (kind, key)
     );",
     "-- The table `pools` is one of three copies now, so a release that knows only this one must leave it alone.",
+    "ALTER TABLE history ADD COLUMN cause TEXT;",
 ];
 const POOLS_MIGRATIONS: [&str; 1] = [
     "CREATE TABLE pools (kind TEXT NOT NULL, key TEXT NOT NULL, entry TEXT NOT NULL, PRIMARY KEY (kind, key));",
 ];
+
+pub const USAGE_TABLES: [&str; 3] = ["usage_intervals", "usage_loads", "usage_saved"];
+/// A backup has these tables too.
+pub const USAGE_MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE usage_intervals (
+        id TEXT NOT NULL PRIMARY KEY,
+        device TEXT NOT NULL,
+        gpu TEXT NOT NULL,
+        pool TEXT,
+        owner_id TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        type TEXT NOT NULL,
+        memory_mib INTEGER NOT NULL,
+        start_ms INTEGER NOT NULL,
+        end_ms INTEGER NOT NULL
+    );
+    CREATE INDEX usage_intervals_by_end ON usage_intervals (end_ms);
+    CREATE TABLE usage_loads (
+        hour INTEGER NOT NULL,
+        interval TEXT NOT NULL,
+        run INTEGER NOT NULL,
+        measured_ms INTEGER NOT NULL,
+        percent_ms INTEGER NOT NULL,
+        PRIMARY KEY (hour, interval, run)
+    );
+    CREATE TABLE usage_saved (id INTEGER PRIMARY KEY, time_ms INTEGER NOT NULL);"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum DatabaseError {
@@ -131,6 +158,13 @@ impl Database {
             is_persistent: false,
             ..Self::of_pools(root)
         }
+    }
+
+    pub fn of_usage(root: &HostRoot) -> [Self; 2] {
+        paths::USAGE_DATABASES.map(|name| Self {
+            migrations: &USAGE_MIGRATIONS,
+            ..Self::with_history(root, root.state_path(name))
+        })
     }
 
     /// Returns the same file for a caller that does not wait for another's lock.

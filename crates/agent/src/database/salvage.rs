@@ -80,15 +80,20 @@ pub fn insert_rows(
     let mut insert = connection.prepare(&format!(
         "INSERT OR IGNORE INTO {table} VALUES ({placeholders})"
     ))?;
-    for row in rows.iter().filter(|row| row.len() == columns) {
-        insert.execute(params_from_iter(row))?;
+    // A row of an earlier version lacks the last columns, and a table that needs them refuses it.
+    for row in rows.iter().filter(|row| row.len() <= columns) {
+        let padded = row.iter().chain(std::iter::repeat(&Value::Null));
+        insert.execute(params_from_iter(padded.take(columns)))?;
     }
     Ok(())
 }
 
 /// Fills a new file's tables from a damaged one, if that could be opened.
 pub(super) fn copy_all(damaged: Option<&Connection>, new: &Connection) -> rusqlite::Result<()> {
-    for table in ["history", "jobs", "pools"] {
+    for table in ["history", "jobs", "pools"]
+        .into_iter()
+        .chain(super::USAGE_TABLES)
+    {
         if let Some(damaged) = damaged
             && new.table_exists(None, table)?
         {
@@ -102,7 +107,7 @@ pub(super) fn copy_all(damaged: Option<&Connection>, new: &Connection) -> rusqli
             })
             .ok()
     };
-    if damaged.and_then(count_rows) == Some(0) {
+    if !new.table_exists(None, "pools")? || damaged.and_then(count_rows) == Some(0) {
         return Ok(());
     }
     new.execute(

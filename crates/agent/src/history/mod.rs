@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use rusqlite::{Connection, Row, params};
 use uuid::Uuid;
 use vgpuctl_api::history::HistoryEntry;
-use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProgressEvent};
+use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProgressEvent, WallTime};
 use vgpuctl_core::paths::HostRoot;
 
 use crate::database::{self, from_json, to_json};
@@ -49,6 +49,7 @@ impl ChangeCause {
 struct GpuHistoryChange<'a> {
     gpu: Option<PciAddress>,
     definition: Option<&'a str>,
+    cause: Option<&'a str>,
     outcome: &'static str,
     changes: Vec<String>,
     problems: Vec<&'a Problem>,
@@ -79,7 +80,7 @@ fn add(
         for change in changes {
             let gpu = change.gpu.map(|gpu| gpu.to_string());
             database.execute(
-                "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?)",
                 params![
                     time,
                     who,
@@ -89,7 +90,8 @@ fn add(
                     change.definition,
                     change.outcome,
                     to_json(&change.changes)?,
-                    to_json(&change.problems)?
+                    to_json(&change.problems)?,
+                    change.cause
                 ],
             )?;
         }
@@ -140,7 +142,7 @@ pub fn add_owner_entries(
     } in notes
     {
         database.execute(
-            "INSERT INTO history VALUES (NULL, ?, ?, ?, NULL, ?, NULL, 'done', ?, '[]', ?)",
+            "INSERT INTO history VALUES (NULL, ?, ?, ?, NULL, ?, NULL, 'done', ?, '[]', ?, NULL)",
             params![
                 database::now(),
                 who.as_deref().unwrap_or(DAEMON),
@@ -214,6 +216,7 @@ pub fn record_run(
         GpuHistoryChange {
             gpu: Some(gpu_report.pci_address),
             definition: gpu_report.definition.as_deref(),
+            cause: gpu_report.repair_cause.as_deref(),
             outcome: if gpu_report.state == GpuState::Failed {
                 "failed"
             } else {
@@ -227,14 +230,22 @@ pub fn record_run(
     report
 }
 
+/// Which entries a listing has.
+#[derive(Clone, Copy)]
+pub struct HistoryFilter {
+    pub gpu: Option<PciAddress>,
+    /// The entries have a lower id than this.
+    pub before: Option<i64>,
+    pub since: Option<WallTime>,
+    pub limit: u32,
+}
+
 /// Lists the entries, the newest first. An unfinished run may have changed any GPU, and is listed
 /// for each. A `reader` is not shown the entries of other owners.
 pub fn list(
     root: &HostRoot,
-    gpu: Option<PciAddress>,
-    before: Option<i64>,
+    filter: HistoryFilter,
     reader: Option<&str>,
-    limit: u32,
 ) -> Result<Vec<HistoryEntry>, Problem> {
     let entry = |row: &Row<'_>| {
         Ok(HistoryEntry {
@@ -242,6 +253,8 @@ pub fn list(
             time: row.get("time")?,
             who: row.get("who")?,
             why: row.get("why")?,
+            // A file has this column only once this release has written to it.
+            cause: row.get("cause").unwrap_or_default(),
             job: row.get("job")?,
             gpu: row.get("gpu")?,
             definition: row.get("definition")?,
@@ -253,16 +266,17 @@ pub fn list(
     database::read(root, |database| {
         let mut query = database.prepare(
             "SELECT * FROM history WHERE (?1 IS NULL OR gpu = ?1 OR outcome = 'unfinished') AND id < ?2
-             AND (?4 IS NULL OR owner IS NULL OR owner = ?4)
+             AND (?4 IS NULL OR owner IS NULL OR owner = ?4) AND time >= ?5
              ORDER BY id DESC LIMIT ?3",
         )?;
         query
             .query_map(
                 params![
-                    gpu.map(|gpu| gpu.to_string()),
-                    before.unwrap_or(i64::MAX),
-                    limit,
-                    reader
+                    filter.gpu.map(|gpu| gpu.to_string()),
+                    filter.before.unwrap_or(i64::MAX),
+                    filter.limit,
+                    reader,
+                    format!("{:.3}", filter.since.unwrap_or_default())
                 ],
                 entry,
             )?
@@ -292,7 +306,17 @@ mod tests {
             None,
         );
         add(&root, &cause, &[change(MAX_KEPT_ENTRIES)], None);
-        let kept = list(&root, None, None, None, u32::MAX).unwrap();
+        let kept = list(
+            &root,
+            HistoryFilter {
+                gpu: None,
+                before: None,
+                since: None,
+                limit: u32::MAX,
+            },
+            None,
+        )
+        .unwrap();
         assert_eq!(kept.len(), 10_000);
         assert_eq!(
             (&*kept[0].changes[0], &*kept[9_999].changes[0]),

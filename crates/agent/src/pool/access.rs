@@ -1,8 +1,12 @@
 //! Who may use a pool, and see what is in it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{LocalAccount, PoolConfig};
-use vgpuctl_core::model::{KubernetesName, ObjectName, Problem, ProblemCode, comma_separated};
+use vgpuctl_core::model::{
+    GuestName, KubernetesName, ObjectName, Problem, ProblemCode, comma_separated,
+};
 
 /// The local user or API client to whom a partition, a request or a template belongs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +51,19 @@ impl OwnerRights {
         self.is_among(&pool.evictors, &pool.evicting_clients, owner)
     }
 
+    /// Gives the guests that the pool assigns to the owner. An administrator has no others either.
+    pub fn guests<'a>(
+        &self,
+        pool: &'a PoolConfig,
+        owner: &ResourceOwner,
+    ) -> BTreeSet<&'a GuestName> {
+        pool.guests
+            .iter()
+            .filter(|assignment| self.is_listed(&assignment.accounts, &assignment.clients, owner))
+            .flat_map(|assignment| &assignment.guests)
+            .collect()
+    }
+
     /// Says whether the owner is an administrator, or one of these accounts or clients.
     fn is_among(
         &self,
@@ -54,11 +71,19 @@ impl OwnerRights {
         clients: &[String],
         owner: &ResourceOwner,
     ) -> bool {
+        self.is_administrator || self.is_listed(accounts, clients, owner)
+    }
+
+    fn is_listed(
+        &self,
+        accounts: &[LocalAccount],
+        clients: &[String],
+        owner: &ResourceOwner,
+    ) -> bool {
         let client = owner.id.strip_prefix("client:");
-        self.is_administrator
-            || accounts
-                .iter()
-                .any(|account| self.accounts.contains(account))
+        accounts
+            .iter()
+            .any(|account| self.accounts.contains(account))
             || clients.iter().any(|name| Some(name.as_str()) == client)
     }
 }
@@ -88,12 +113,20 @@ impl ResourceOwner {
     /// Gives the id that stands for the owner on every host of a cluster. A local user goes by name there, since
     /// the same uid may be another user's on another host.
     pub fn cluster_id(&self) -> String {
-        let account = self.name.rsplit(" as ").next().unwrap_or_default();
+        let account = self.account_name();
         if self.uid().is_none() || account.starts_with("uid ") {
             self.id.clone()
         } else {
             format!("user:{account}")
         }
+    }
+
+    /// Gives the name without that of the user who has become this one through sudo.
+    pub fn account_name(&self) -> &str {
+        if self.uid().is_none() && !self.id.starts_with("user:") {
+            return &self.name;
+        }
+        self.name.rsplit(" as ").next().unwrap_or_default()
     }
 
     pub fn in_cluster(&self) -> Self {

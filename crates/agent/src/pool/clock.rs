@@ -149,6 +149,14 @@ impl PoolState {
                 lease.renewed = lease.renewed.shifted(shift_of_start(lease.renewed));
             }
         }
+        let open = self
+            .usage
+            .values()
+            .filter(|interval| interval.end.is_none());
+        for mut interval in Vec::from_iter(open.cloned()) {
+            interval.start = interval.start.shifted(shift_of_start(interval.start));
+            self.usage.insert(interval.id, interval);
+        }
         for entry in self.quarantine.values_mut() {
             entry.since = entry.since.shifted(jump);
         }

@@ -87,6 +87,9 @@ pub struct PartOrder {
     pub id: u64,
     pub attempt: AttemptId,
     pub action: PartAction,
+    /// The hold has been extended to this duration.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub duration: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -253,6 +256,19 @@ fn follow_part_order(
     let Some(mut request) = live.cloned() else {
         return;
     };
+    if let Some(duration) = order
+        .duration
+        .filter(|duration| *duration > request.scheduling.duration)
+    {
+        request.set_duration(duration);
+        if request.can_be_extended(now) {
+            request.phase = RequestState::Holding;
+            request.ending = None;
+            state
+                .history
+                .push(request.history_entry(None, request.describe_extension()));
+        }
+    }
     match (&order.action, &mut request.part) {
         (PartAction::Hold, Some(part)) => part.is_confirmed = true,
         (PartAction::Abandon | PartAction::End(_), Some(part)) if !part.is_confirmed => {

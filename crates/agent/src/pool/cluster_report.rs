@@ -39,6 +39,10 @@ pub struct PoolRules {
     pub quota: UserQuota,
     pub grace: Duration,
     pub max_requeues: u32,
+    #[serde(default)]
+    pub handover: Duration,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    idle_timeout: Option<Duration>,
     accounts: Vec<LocalAccount>,
     clients: Vec<String>,
     evictors: Vec<LocalAccount>,
@@ -80,6 +84,8 @@ impl PoolRules {
             quota: pool.quota,
             grace: pool.grace,
             max_requeues: pool.max_requeues,
+            handover: pool.handover,
+            idle_timeout: pool.idle_timeout,
             accounts: pool.accounts.clone(),
             clients: pool.clients.clone(),
             evictors: pool.evictors.clone(),
@@ -92,6 +98,8 @@ impl PoolRules {
             quota: self.quota,
             grace: self.grace,
             max_requeues: self.max_requeues,
+            handover: self.handover,
+            idle_timeout: self.idle_timeout,
             accounts: self.accounts.clone(),
             clients: self.clients.clone(),
             evictors: self.evictors.clone(),

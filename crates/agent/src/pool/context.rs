@@ -432,7 +432,7 @@ pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem>
     if !usage.is_busy(false) || usage.settling {
         return None;
     }
-    let guests = comma_separated(usage.guests.iter().map(|guest| &guest.name));
+    let guests = comma_separated(&usage.guests);
     let (code, who) = match &usage.busy_reason {
         _ if !guests.is_empty() && usage.is_running() => (
             ProblemCode::DeviceHeld,

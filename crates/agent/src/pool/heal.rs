@@ -194,6 +194,9 @@ fn relocate(
     let mut moved = partition.devices.clone();
     let mut allocator = DeviceAllocator::new(&inventory, now);
     let mut capacities = inventory.capacities.clone();
+    for capacity in &mut capacities {
+        capacity.is_closed |= inventory.is_booked(capacity.address);
+    }
     for device in moved
         .iter_mut()
         .filter(|device| device.fault.is_some() && state.quarantine.contains_key(&device.uuid))

@@ -8,16 +8,14 @@ use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
     EndReason, ObjectName, ProblemKind, RequestState, WallTime, comma_separated,
 };
-use vgpuctl_core::schedule::{RemainingQueue, schedule};
 
-use super::allocator::DeviceAllocator;
 use super::cluster_orders::CONFIRMATION_TIMEOUT;
 use super::context::not_in_pool;
+use super::hold_start::HoldProgress;
 use super::hooks::{PoolHookInvocation, PoolHookKind, PoolHookResult};
 use super::state::UNSEEN_HOLDER_TIMEOUT;
 use super::{
-    HoldEndProgress, Partition, PartitionOperation, PoolHostContext, PoolInventory, PoolRequest,
-    PoolState,
+    HoldEndProgress, Partition, PartitionOperation, PoolHostContext, PoolRequest, PoolState,
 };
 
 const MAX_ENDED_REQUESTS: usize = 1000;
@@ -66,7 +64,12 @@ impl PoolRequest {
         reason: EndReason,
         evicted_by: Option<u64>,
     ) {
-        let mut stop_at = now + pool.grace;
+        // A guest that has not started has no work to save.
+        let mut stop_at = if self.progress.has_start_failed {
+            now
+        } else {
+            now + pool.grace
+        };
         if let (EndReason::Expired, Some(started)) = (reason, self.started) {
             stop_at = stop_at.max(state.clock.earliest_end(started));
         }
@@ -89,6 +92,7 @@ impl PoolRequest {
 
     /// Ends a request whose devices are gone, or queues it again. Only the cluster queues its own requests again.
     pub fn end_or_requeue(&mut self, max_requeues: u32, now: WallTime) -> String {
+        self.booked.clear();
         let failed = HoldEndProgress::immediate(EndReason::Failed, now);
         let reason = self.ending.get_or_insert(failed).reason;
         let is_cut_short = matches!(reason, EndReason::Failed | EndReason::Evicted);
@@ -105,6 +109,8 @@ impl PoolRequest {
             self.phase = RequestState::Queued;
             self.started = None;
             self.ending = None;
+            self.scheduling.start_at = None;
+            self.progress = HoldProgress::default();
             self.not_before = now + pause;
             self.requeues += 1;
             format!("queued again, {} of {max_requeues} times", self.requeues)
@@ -116,16 +122,28 @@ impl PoolRequest {
     }
 }
 
-/// Enters the result of a hook. A failure is noted, and holds nothing up: only the devices say
-/// whether a hold is over.
+/// Enters the result of a hook. A guest that does not start ends its hold. Any other failure is only noted, since
+/// the devices say whether a hold is over.
 pub fn record_hook_result(state: &mut PoolState, result: &PoolHookResult, now: WallTime) {
     let Some(mut request) = state.requests.get(&result.request).cloned() else {
         return;
     };
     match (&mut request.ending, result.kind) {
-        (Some(ending), PoolHookKind::Notify) => ending.is_notified = true,
+        (_, PoolHookKind::Start) => {
+            request.progress.awaits_start = false;
+            request.progress.has_start_failed =
+                result.failure.is_some() && request.scheduling.guest.is_some();
+            if let (Some(guest), None) = (&request.scheduling.guest, &result.failure) {
+                state
+                    .history
+                    .push(request.history_entry(None, format!("has started the guest {guest}")));
+            }
+        }
+        (_, PoolHookKind::NotifyStarted) => request.progress.awaits_start_notice = false,
+        (_, PoolHookKind::NotifyExpiring) => request.progress.is_reminded = true,
+        (Some(ending), PoolHookKind::NotifyEnding) => ending.is_notified = true,
         (Some(ending), PoolHookKind::Stop) => ending.stopped = Some(now),
-        (None, _) => {}
+        (None, PoolHookKind::NotifyEnding | PoolHookKind::Stop) => {}
     }
     if let Some(failure) = &result.failure
         && !request.errors.contains(failure)
@@ -137,30 +155,6 @@ pub fn record_hook_result(state: &mut PoolState, result: &PoolHookResult, now: W
         state.history.push(request.history_entry(None, failure));
     }
     state.requests.insert(request);
-}
-
-/// Ends the queued requests of the users whom the pool no longer admits.
-fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: WallTime) {
-    let queued = state
-        .requests
-        .queued()
-        .filter(|request| request.pool == pool.name);
-    let forbidden: Vec<PoolRequest> = queued
-        .filter(|request| !request.owner_rights.may_use(pool, &request.owner))
-        .cloned()
-        .collect();
-    for mut request in forbidden {
-        request.cancel(now);
-        request.errors = vec![
-            request
-                .owner
-                .refusal(&format!("the pool {} any more", pool.name)),
-        ];
-        state
-            .history
-            .push(request.history_entry(None, format!("ended: {}", request.errors[0])));
-        state.requests.insert(request);
-    }
 }
 
 /// Moves the devices of a pool that has left the config to the pool that has their GPU now, as
@@ -251,6 +245,7 @@ impl RequestLifecyclePass<'_> {
         } else if request.phase == RequestState::Starting && partition.is_at_rest() {
             request.phase = RequestState::Holding;
             request.started = Some(now);
+            request.progress = HoldProgress::at_start(request, &pool);
             request.errors.clear();
             state.history.push(request.history_entry(
                 None,
@@ -272,7 +267,9 @@ impl RequestLifecyclePass<'_> {
                 .is_some();
         }
         if let Some(reason) = reason {
-            request.errors.clear();
+            if !request.progress.has_start_failed {
+                request.errors.clear();
+            }
             if reason == EndReason::Failed {
                 request.errors.extend(partition.faults().cloned());
             }
@@ -305,6 +302,9 @@ impl RequestLifecyclePass<'_> {
             self.wake_at(now);
             return;
         }
+        if request.phase == RequestState::Holding {
+            self.advance_holding(state, request, &partition, &pool);
+        }
         self.advance_ending(state, request, &mut partition, &pool);
         state.partitions.insert(name, partition);
     }
@@ -321,6 +321,9 @@ impl RequestLifecyclePass<'_> {
         let is_lost = |device: &super::PoolDevice| {
             device.fault.is_some() && state.quarantine.contains_key(&device.uuid)
         };
+        if request.progress.has_start_failed {
+            return Some(EndReason::Failed);
+        }
         if now >= expires {
             return Some(EndReason::Expired);
         }
@@ -334,11 +337,11 @@ impl RequestLifecyclePass<'_> {
             return Some(EndReason::Failed);
         }
         self.wake_at(expires);
-        let timeout = request.scheduling.idle_timeout?;
+        let timeout = pool.idle_timeout_for(request.scheduling.idle_timeout)?;
         let interval = reading_interval(timeout);
         let earlier = self.idle_periods.remove(&request.id);
         self.wake_at(now + interval);
-        if !self.is_idle(partition, pool) {
+        if request.progress.awaits_start || !self.is_idle(partition, pool) {
             return None;
         }
         // A gap between two readings is a reading that is missing.
@@ -440,10 +443,9 @@ impl RequestLifecyclePass<'_> {
         let must_stop = ending
             .stopped
             .is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_RETRY_INTERVAL);
-        let hook =
-            |kind| PoolHookInvocation::new(kind, pool, request, &ending, partition, self.context);
+        let hook = |kind| PoolHookInvocation::new(kind, pool, request, partition, self.context);
         if !ending.is_notified {
-            self.hooks_to_run.push(hook(PoolHookKind::Notify));
+            self.hooks_to_run.push(hook(PoolHookKind::NotifyEnding));
         } else if now < ending.stop_at {
             self.wake_at(ending.stop_at);
         } else if must_stop && !pool.stop.is_empty() {
@@ -464,51 +466,5 @@ impl RequestLifecyclePass<'_> {
             self.wake_at(now + OVERDUE_POLL_INTERVAL);
         }
         request.ending = Some(ending);
-    }
-
-    /// Makes one pass of the scheduler over each pool, and gives the requests that still wait.
-    pub fn schedule_queues(&mut self, state: &mut PoolState) -> Vec<(ObjectName, RemainingQueue)> {
-        let now = self.now;
-        let mut queues = Vec::new();
-        for pool in &self.context.pools {
-            cancel_forbidden_requests(state, pool, now);
-            if pool.is_of_cluster {
-                continue;
-            }
-            let inventory = PoolInventory::of(pool, state, self.context);
-            let (decision, queue) = schedule(inventory.scheduler_input(now));
-            queues.push((pool.name.clone(), queue));
-            let mut allocator = DeviceAllocator::new(&inventory, now);
-            let mut starts = Vec::new();
-            for (id, placements) in &decision.starts {
-                if let Some(request) = state.requests.get(id)
-                    && let Some(partition) = allocator.partition_of(request, placements)
-                {
-                    starts.push((*id, partition));
-                }
-            }
-            state.counters = allocator.counters;
-            for (id, partition) in starts {
-                state
-                    .requests
-                    .update(id, |request| request.phase = RequestState::Starting);
-                state.partitions.insert(partition.name.clone(), partition);
-            }
-            if let Some((evictor, victims)) = decision.eviction {
-                for id in victims {
-                    let Some(mut victim) = state.requests.get(&id).cloned() else {
-                        continue;
-                    };
-                    victim.begin_to_end(state, pool, now, EndReason::Evicted, Some(evictor));
-                    state.requests.insert(victim);
-                    self.wake_at(now);
-                }
-            }
-        }
-        let pauses = state.requests.queued().map(|request| request.not_before);
-        if let Some(time) = pauses.filter(|time| *time > now).min() {
-            self.wake_at(time);
-        }
-        queues
     }
 }

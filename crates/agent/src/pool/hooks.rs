@@ -1,4 +1,4 @@
-//! Runs a pool's `notify` and `stop` hooks. Their command lines come from the config alone, and all
+//! Runs a pool's `start`, `notify` and `stop` hooks. Their command lines come from the config alone, and all
 //! else goes in environment variables.
 
 use std::collections::BTreeSet;
@@ -7,14 +7,30 @@ use std::time::Duration;
 
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{Problem, ProblemCode, is_control_character};
-use vgpuctl_host::Host;
+use vgpuctl_host::{Host, hostdev_xml};
 
-use super::{HoldEndProgress, Partition, PoolHostContext, PoolRequest};
+use super::{Partition, PoolHostContext, PoolRequest};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PoolHookKind {
-    Notify,
+    Start,
+    NotifyStarted,
+    NotifyExpiring,
+    NotifyEnding,
     Stop,
+}
+
+impl PoolHookKind {
+    /// Gives the value of `VGPUCTL_EVENT`.
+    fn event(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::NotifyStarted => "started",
+            Self::NotifyExpiring => "expiring",
+            Self::NotifyEnding => "ending",
+            Self::Stop => "stop",
+        }
+    }
 }
 
 /// One run of a hook for one request, ready to start.
@@ -38,7 +54,7 @@ impl PoolHookInvocation {
         kind: PoolHookKind,
         pool: &PoolConfig,
         request: &PoolRequest,
-        ending: &HoldEndProgress,
+
         partition: &Partition,
         context: &PoolHostContext,
     ) -> Self {
@@ -56,7 +72,18 @@ impl PoolHookInvocation {
         };
         let uses: Vec<_> = devices().map(|device| context.use_of(device)).collect();
         let guests = || uses.iter().flat_map(|usage| &usage.guests);
+        let ending = request.ending.as_ref();
+        let expires = request.expires().unwrap_or_default();
+        let stop_at = ending.map_or(expires + pool.grace, |ending| ending.stop_at);
+        let guest = request
+            .scheduling
+            .guest
+            .as_ref()
+            .filter(|_| request.check_guest_is_assigned(pool).is_ok());
+        let hostdevs =
+            devices().map(|device| hostdev_xml(device.device_ref(), device.is_plain_vf()));
         let variables = vec![
+            ("VGPUCTL_EVENT", kind.event().to_owned()),
             ("VGPUCTL_POOL", pool.name.to_string()),
             ("VGPUCTL_REQUEST", request.id.to_string()),
             (
@@ -64,8 +91,19 @@ impl PoolHookInvocation {
                 request.owner.name.replace(is_control_character, " "),
             ),
             ("VGPUCTL_OWNER_ID", request.owner.id.clone()),
-            ("VGPUCTL_REASON", ending.reason.to_string()),
-            ("VGPUCTL_STOP_AT", ending.stop_at.to_string()),
+            (
+                "VGPUCTL_GUEST",
+                guest.map(ToString::to_string).unwrap_or_default(),
+            ),
+            (
+                "VGPUCTL_REASON",
+                ending
+                    .map(|ending| ending.reason.to_string())
+                    .unwrap_or_default(),
+            ),
+            ("VGPUCTL_EXPIRES", expires.to_string()),
+            ("VGPUCTL_STOP_AT", stop_at.to_string()),
+            ("VGPUCTL_HOSTDEVS", lines(hostdevs)),
             (
                 "VGPUCTL_DEVICES",
                 lines(devices().map(|device| device.device_ref().to_string())),
@@ -80,7 +118,10 @@ impl PoolHookInvocation {
             ),
         ];
         let command = match kind {
-            PoolHookKind::Notify => pool.notify.clone(),
+            PoolHookKind::Start => pool.start.clone(),
+            PoolHookKind::NotifyStarted
+            | PoolHookKind::NotifyExpiring
+            | PoolHookKind::NotifyEnding => pool.notify.clone(),
             PoolHookKind::Stop => pool.stop.clone(),
         };
         Self {
@@ -95,7 +136,10 @@ impl PoolHookInvocation {
     /// Makes the result of this run, which has failed if there is a `cause`.
     fn result(&self, cause: Option<String>) -> PoolHookResult {
         let (key, code) = match self.kind {
-            PoolHookKind::Notify => ("notify", ProblemCode::NotifyFailed),
+            PoolHookKind::Start => ("start", ProblemCode::StartFailed),
+            PoolHookKind::NotifyStarted
+            | PoolHookKind::NotifyExpiring
+            | PoolHookKind::NotifyEnding => ("notify", ProblemCode::NotifyFailed),
             PoolHookKind::Stop => ("stop", ProblemCode::StopFailed),
         };
         let failure = cause.map(|cause| {

@@ -9,7 +9,7 @@ use vgpuctl_core::model::{
     DeviceRef, ObservedGpu, PciAddress, RequestState, Vf, VfIndex, VfioNodes, VgpuInterface,
     VgpuSchedulerPolicy, VgpuType, VgpuTypeId, WallTime,
 };
-use vgpuctl_core::schedule::{AllocatedPartition, QueuedRequest, SchedulerInput};
+use vgpuctl_core::schedule::{AllocatedPartition, Booking, QueuedRequest, SchedulerInput};
 
 use super::context::{is_same_instance, is_same_vgpu};
 use super::demand::{DemandWithQuotaAmount, DeviceDemandCache};
@@ -34,6 +34,7 @@ pub struct PoolInventory<'a> {
 }
 
 impl PoolRequest {
+    /// The caller adds a booking's placements, since it numbers the GPUs.
     pub fn to_queued(
         &self,
         pool: &PoolConfig,
@@ -50,6 +51,10 @@ impl PoolRequest {
             may_evict: self.may_evict_in(pool),
             not_before: self.not_before,
             is_owner_overdue: overdue_owners.contains(self.owner.id.as_str()),
+            booking: self.scheduling.start_at.map(|start| Booking {
+                start,
+                placements: Vec::new(),
+            }),
         }
     }
 
@@ -377,6 +382,16 @@ impl<'a> PoolInventory<'a> {
             .is_empty()
     }
 
+    /// Says whether a booking has room on the GPU. What is placed without the scheduler keeps off such a GPU.
+    pub(super) fn is_booked(&self, gpu: PciAddress) -> bool {
+        let mut booked = self
+            .state
+            .requests
+            .bookings()
+            .flat_map(|request| &request.booked);
+        booked.any(|device| device.gpu == gpu)
+    }
+
     pub fn offered_types(&self) -> impl Iterator<Item = &PlaceableType> {
         self.capacities
             .iter()
@@ -437,11 +452,18 @@ impl<'a> PoolInventory<'a> {
             let demand = demands.get(&request.requirements, || self.demand(&request.requirements));
             let mut waiting = request.to_queued(self.pool, demand, &overdue_owners);
             waiting.may_evict &= !have_evicted.contains(&request.id);
+            if let Some(booking) = &mut waiting.booking {
+                let booked = request.booked.iter();
+                booking
+                    .placements
+                    .extend(booked.filter_map(|device| device.placement(&self.capacities, 0)));
+            }
             waiting
         });
         SchedulerInput {
             now,
             grace: self.pool.grace,
+            handover: self.pool.handover,
             quota: self.pool.quota,
             gpus: self.capacities.clone(),
             holds: self

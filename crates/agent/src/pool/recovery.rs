@@ -95,6 +95,7 @@ impl PoolState {
             }
         }
         self.fill_in_names_from(older);
+        self.fill_in_usage_from(older);
         self.counters.commits = self.counters.commits.max(older.counters.commits);
         self.counters.requests = self.counters.requests.max(older.counters.requests);
         self.counters.devices = self.counters.devices.max(older.counters.devices);

@@ -18,6 +18,7 @@ pub struct RequestTable {
     pub(super) table: ChangeTrackingMap<u64, PoolRequest>,
     counts: RedBlackTreeMapSync<RequestCounterKey, usize>,
     with_devices: RedBlackTreeSetSync<u64>,
+    bookings: RedBlackTreeSetSync<u64>,
     ended: RedBlackTreeSetSync<(Option<WallTime>, u64)>,
 }
 
@@ -37,6 +38,11 @@ impl RequestTable {
 
     pub fn with_devices(&self) -> impl Iterator<Item = &PoolRequest> {
         self.with_devices.iter().filter_map(|id| self.get(id))
+    }
+
+    /// Gives the bookings that have not started.
+    pub fn bookings(&self) -> impl Iterator<Item = &PoolRequest> {
+        self.bookings.iter().filter_map(|id| self.get(id))
     }
 
     pub fn overdue(&self) -> impl Iterator<Item = &PoolRequest> {
@@ -91,6 +97,8 @@ impl RequestTable {
             self.with_devices.insert_mut(request.id);
         } else if request.phase == RequestState::Ended {
             self.ended.insert_mut((request.ended, request.id));
+        } else if request.is_booking() {
+            self.bookings.insert_mut(request.id);
         }
         self.table.insert(request.id, request);
     }
@@ -101,6 +109,7 @@ impl RequestTable {
         };
         self.add_to_counts(&old, -1);
         self.with_devices.remove_mut(&id);
+        self.bookings.remove_mut(&id);
         self.ended.remove_mut(&(old.ended, id));
         self.table.remove(&id);
     }

@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::capacity;
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    EndReason, KubernetesName, ObjectName, Problem, ProblemCode, RequestState, VgpuTypeRef,
-    WallTime, format_duration,
+    EndReason, GuestName, KubernetesName, ObjectName, Problem, ProblemCode, RequestState,
+    VgpuTypeRef, WallTime, format_duration,
 };
 
 use super::access::not_found;
+use super::bookings;
+use super::hold_start::HoldProgress;
 use super::partitions::wrong_state;
 use super::templates::RequestTemplate;
 use super::{
@@ -42,6 +44,8 @@ pub struct RequestSpec {
     pub may_evict: Option<bool>,
     pub requeue_on_failure: Option<bool>,
     pub namespace: Option<KubernetesName>,
+    pub guest: Option<GuestName>,
+    pub start_at: Option<WallTime>,
 }
 
 /// A request that has all its values, from its spec, its template or the defaults.
@@ -79,6 +83,8 @@ impl CompleteRequest {
             requeues: 0,
             errors: Vec::new(),
             part: None,
+            booked: Vec::new(),
+            progress: HoldProgress::default(),
         }
     }
 }
@@ -158,7 +164,15 @@ impl RequestSpec {
                 .or(saved.map(|saved| saved.requeue_on_failure))
                 .unwrap_or(false),
             namespace: self.namespace.clone(),
+            guest: self.guest.clone(),
+            start_at: self.start_at,
         };
+        if self.guest.is_some() && (nodes > 1 || self.namespace.is_some()) {
+            return Err(bad_value(
+                "a guest is on one host, and is no pod",
+                "leave out the guest, or else the nodes and the namespace",
+            ));
+        }
         check_size(device_spec.size)?;
         check_text("type", device_spec.type_name.as_deref().unwrap_or_default())?;
         check_text("model", device_spec.model.as_deref().unwrap_or_default())?;
@@ -195,15 +209,18 @@ struct NewRequestWaitReasons {
     has_queue: bool,
 }
 
-/// Checks a request against one pool, and says what it would have to wait for there.
+/// Checks a request against its pool, reserves a booking's room, and says what it would have to wait for there.
 fn admit(
     inventory: &PoolInventory<'_>,
     state: &PoolState,
-    user: &AuthenticatedUser,
-    device_spec: &DeviceRequirements,
-    scheduling: &RequestSchedulingOptions,
+    request: &mut PoolRequest,
+    now: WallTime,
 ) -> Result<NewRequestWaitReasons, Problem> {
     let pool = inventory.pool;
+    let device_spec = &request.requirements;
+    let scheduling = &request.scheduling;
+    request.check_guest_is_assigned(pool)?;
+    request.check_guest_is_free(pool, state.requests.values())?;
     if scheduling.namespace.is_some() && !pool.holds_for_pods {
         return Err(bad_value(
             format!(
@@ -218,11 +235,19 @@ fn admit(
         return Err(problem);
     }
     let open = OpenRequestCounts {
-        of_user: state.requests.count_open_of(&pool.name, &user.owner.id),
+        of_user: state.requests.count_open_of(&pool.name, &request.owner.id),
         in_all: state.requests.count_open(),
     };
     check_request_limits(pool, amount, scheduling, open)?;
-    let is_within_quota = check_quota(pool, amount, state.held_by(&user.owner, &pool.name)).is_ok();
+    if let Some(start) = scheduling.start_at {
+        let queued = request.to_queued(pool, (demand.clone(), amount), &state.overdue_owners(now));
+        request.booked =
+            bookings::reserve(pool, inventory.scheduler_input(now), &queued, start, |_| {
+                None
+            })?;
+    }
+    let is_within_quota =
+        check_quota(pool, amount, state.held_by(&request.owner, &pool.name)).is_ok();
     Ok(NewRequestWaitReasons {
         lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.capacities, &demand)),
         has_queue: state.requests.count_in(&pool.name, RequestState::Queued) > 0,
@@ -283,29 +308,28 @@ pub fn submit_complete(
     let mut refusals = Vec::new();
     for pool in pools {
         let inventory = PoolInventory::of(pool, state, context);
-        match admit(
-            &inventory,
-            state,
-            user,
-            &complete.requirements,
-            &complete.scheduling,
-        ) {
-            Ok(wait) => admitting.push((wait, &pool.name)),
+        let mut request = complete.queued(state.counters.requests + 1, &pool.name, user, now);
+        match admit(&inventory, state, &mut request, now) {
+            Ok(wait) => admitting.push((wait, request)),
             Err(problem) => refusals.push(problem),
         }
     }
-    let Some((_, pool)) = admitting.into_iter().min_by_key(|(wait, _)| *wait) else {
+    let Some((_, request)) = admitting.into_iter().min_by_key(|(wait, _)| *wait) else {
         refusals.sort_by_key(|problem| problem.code == ProblemCode::NeverFits);
         return Err(refusals);
     };
-    state.counters.requests += 1;
-    let request = complete.queued(state.counters.requests, pool, user, now);
+    state.counters.requests = request.id;
+    let pool = &request.pool;
+    let verb = match request.scheduling.start_at {
+        Some(start) => format!("book from {start}"),
+        None => "queue".to_owned(),
+    };
     let duration = format_duration(request.scheduling.duration);
     let priority = request.scheduling.priority;
     state.history.push(request.history_entry(
         Some(&user.owner),
         format!(
-            "queue in {pool} for {}, for {duration} at priority {priority}",
+            "{verb} in {pool} for {}, for {duration} at priority {priority}",
             request.requirements
         ),
     ));
@@ -353,6 +377,7 @@ impl PoolRequest {
     /// Takes the request out of the queue.
     pub fn cancel(&mut self, now: WallTime) {
         self.phase = RequestState::Ended;
+        self.booked.clear();
         self.ended = Some(now);
         self.ending = Some(HoldEndProgress::immediate(EndReason::Cancelled, now));
     }

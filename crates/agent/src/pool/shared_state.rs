@@ -151,6 +151,24 @@ impl SharedPoolState {
         })
     }
 
+    /// Commits a change to the usage alone, which the controller need not see.
+    pub(crate) fn change_usage(
+        &self,
+        edit: impl FnOnce(&mut PoolState, WallTime),
+    ) -> Result<(), Problem> {
+        let edit = |state: &mut PoolState, _: &PoolHostContext, now: WallTime| {
+            edit(state, now);
+            state.counters.commits
+        };
+        let (before, after) = self.commit_counted(WriteDurability::IfPossible, edit)?;
+        self.publish(|snapshot| {
+            if snapshot.reconciled_commits == before {
+                snapshot.reconciled_commits = after;
+            }
+        });
+        Ok(())
+    }
+
     /// Makes the changes in order. They are on disk when this returns, or else have not been made.
     /// One that is refused costs the others nothing.
     pub fn change_all<T>(
@@ -191,6 +209,7 @@ impl SharedPoolState {
         let mut state = PoolState::clone(&old);
         state.follow_clock(&clock);
         let result = edit(&mut state, &context, clock.now);
+        state.account_for_partitions(clock.now);
         // A state that has never had an entry is not stored for its clock alone.
         let rows_of_clock = usize::from(old.counters.commits == 0);
         if state.history.is_empty() && state.rows(Some(&old)).len() <= rows_of_clock {

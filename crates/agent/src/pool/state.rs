@@ -7,15 +7,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    DeviceRef, EndReason, KubernetesName, ObjectName, PciAddress, Problem, ProblemCode,
+    DeviceRef, EndReason, GuestName, KubernetesName, ObjectName, PciAddress, Problem, ProblemCode,
     ProblemKind, RequestState, VfIndex, VgpuInterface, VgpuTypeId, WallTime,
 };
 
 use super::ResourceOwner;
 use super::access::OwnerRights;
+use super::bookings::BookedDevice;
 use super::claims::PreparedClaim;
 use super::clock::PoolClockAnchor;
 use super::cluster_orders::ClusterPart;
+use super::hold_start::HoldProgress;
 use super::idempotency::IdempotencyRecords;
 use super::recovery::{GuestIdentityUncertainty, StateRecoveryProgress};
 use super::request_table::RequestTable;
@@ -23,6 +25,7 @@ use super::shares::{GpuShareSettings, Share};
 use super::templates::RequestTemplate;
 use super::tracking_map::ChangeTrackingMap;
 use crate::history::OwnerHistoryEntry;
+use crate::usage::UsageInterval;
 
 /// A holder that no observation shows, and that only an attempt to remove its device has found, is
 /// assumed to stay this long.
@@ -40,6 +43,8 @@ pub struct PoolState {
     pub(super) idempotency_records: IdempotencyRecords,
     /// This map has the first owner of each name that a share has had.
     pub(super) share_names: ChangeTrackingMap<ObjectName, String>,
+    /// These intervals are open, or have ended and are not in the usage database yet.
+    pub(crate) usage: ChangeTrackingMap<Uuid, UsageInterval>,
     pub(super) recovery: Option<StateRecoveryProgress>,
     pub(super) clock: PoolClockAnchor,
     pub(super) counters: PoolIdCounters,
@@ -59,6 +64,9 @@ pub(super) struct PoolIdCounters {
     /// other.
     #[serde(default)]
     pub began: WallTime,
+    /// The usage database has had this many intervals, so it has lost some if it has fewer.
+    #[serde(default)]
+    pub stored_intervals: u64,
 }
 
 /// A named set of devices from a pool. A request's hold and a share are partitions too.
@@ -217,6 +225,12 @@ pub struct RequestSchedulingOptions {
     /// The pods of this namespace may claim the devices.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<KubernetesName>,
+    /// The pool's `start` gives the devices to this guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest: Option<GuestName>,
+    /// The request is a booking for this time of day, which no jump of the clock moves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_at: Option<WallTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -243,6 +257,11 @@ pub struct PoolRequest {
     /// The request is this host's part of one of its cluster's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part: Option<Box<ClusterPart>>,
+    /// A booking has this room reserved until it starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub booked: Vec<BookedDevice>,
+    #[serde(default)]
+    pub progress: HoldProgress,
 }
 
 /// The reason for which a hold ends, and how far the notice, the grace period and the stop action
@@ -511,6 +530,19 @@ pub(super) fn history_entry(
 impl PoolState {
     pub fn commit_count(&self) -> u64 {
         self.counters.commits
+    }
+
+    pub(crate) fn stored_interval_count(&self) -> u64 {
+        self.counters.stored_intervals
+    }
+
+    pub(crate) fn note_stored_intervals(&mut self, count: u64) {
+        self.counters.stored_intervals = self.counters.stored_intervals.max(count);
+    }
+
+    /// Gives the time of the last change.
+    pub(crate) fn changed_at(&self) -> WallTime {
+        self.counters.time
     }
 
     /// Says whether the controller has nothing to reconcile.

@@ -14,6 +14,7 @@ use vgpuctl_core::model::{
 use vgpuctl_host::Host;
 
 use super::boot_state::{self, AppliedConfigRecord};
+use super::repair_cause::{self, EarlierAttempt};
 use super::{
     GpuReconcileReport, ProgressCallback, ReconcileMode, ReconcileReport, ReconcileRequest, run,
 };
@@ -200,7 +201,7 @@ impl DriftController {
         if self.needs_first_apply {
             return self.apply(self.config.clone(), &request, progress);
         }
-        let report = run(
+        let mut report = run(
             &self.host,
             &self.config,
             &ReconcileRequest {
@@ -209,6 +210,16 @@ impl DriftController {
             },
             progress,
         );
+        for gpu_report in &mut report.gpus {
+            let earlier = self
+                .gpus
+                .get(&gpu_report.pci_address)
+                .map(|drift| EarlierAttempt {
+                    failure: drift.retry.as_ref().and_then(|retry| retry.causes.first()),
+                    was_waiting: drift.unfinished || drift.settling,
+                });
+            gpu_report.repair_cause = repair_cause::of(gpu_report, &earlier.unwrap_or_default());
+        }
         self.record_run(&report, false);
         report
     }

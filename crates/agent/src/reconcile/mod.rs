@@ -15,6 +15,7 @@ mod missing;
 mod pause;
 pub mod pool_layouts;
 mod recovery;
+mod repair_cause;
 mod report;
 mod selftest;
 mod store;
@@ -44,7 +45,7 @@ pub use boot_state::cluster_settings;
 pub use claims::{
     ClaimSourceReport, ClaimSourceState, claim_sources, claim_warnings, forget_claim_source,
 };
-pub use cordon::{cordoned, set_cordoned};
+pub use cordon::{change_cordon, cordoned, set_cordoned};
 pub use drift::{DriftController, ReleasedPartsByGpu};
 pub use health::kept_from_nova_on_whole_host;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};

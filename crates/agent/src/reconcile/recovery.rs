@@ -94,6 +94,12 @@ pub fn recover(
     match (gpu_run.run.request.mode, automatic_reset(gpu_run)) {
         (ReconcileMode::Observe, Ok(plan)) => plan.steps,
         (ReconcileMode::Apply, Ok(_)) => {
+            report.reset_for = gpu_run
+                .health
+                .faults()
+                .iter()
+                .map(|recorded| recorded.message.clone())
+                .collect();
             let outcome = execute(gpu_run, PlanGoal::Recover);
             report.problems.extend(outcome.failures);
             outcome.done

@@ -155,6 +155,10 @@ pub struct GpuReconcileReport {
     pub planned: Option<Layout>,
     /// The GPU keeps failing, and the daemon did not try it this time.
     pub is_backing_off: bool,
+    /// This is what the daemon had found, if it has taken the steps by itself.
+    pub repair_cause: Option<String>,
+    /// The run has reset the GPU for these faults.
+    pub reset_for: Vec<String>,
     /// These are the results of a self-test.
     pub assumptions: Vec<super::AssumptionResult>,
 }
@@ -199,6 +203,8 @@ impl GpuReconcileReport {
             problems: Vec::new(),
             planned: None,
             is_backing_off: false,
+            repair_cause: None,
+            reset_for: Vec::new(),
             assumptions: Vec::new(),
         }
     }

@@ -42,6 +42,7 @@ impl ServiceError {
                     _,
                     ProblemCode::NameTaken
                     | ProblemCode::NoRoom
+                    | ProblemCode::GuestBusy
                     | ProblemCode::ReservedForQueue
                     | ProblemCode::OwnerOverdue
                     | ProblemCode::WrongState

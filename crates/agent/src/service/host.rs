@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use vgpuctl_api::history::HistoryEntry;
 use vgpuctl_api::plan::ApplyRequest;
-use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
-use crate::history::{self, ChangeCause};
+use crate::history::{self, ChangeCause, HistoryFilter};
 use crate::pool::AuthenticatedUser;
 use crate::reconcile::pause_refusal;
 use crate::service::queue::off_thread;
@@ -46,9 +46,7 @@ impl Service {
     pub async fn history(
         &self,
         user: &AuthenticatedUser,
-        gpu: Option<PciAddress>,
-        before: Option<i64>,
-        limit: u32,
+        filter: HistoryFilter,
     ) -> Result<Vec<HistoryEntry>, ServiceError> {
         let root = self.root.clone();
         let reader = if user.is_administrator {
@@ -56,7 +54,7 @@ impl Service {
         } else {
             Some(user.owner.id.clone())
         };
-        off_thread(move || Ok(history::list(&root, gpu, before, reader.as_deref(), limit)?)).await
+        off_thread(move || Ok(history::list(&root, filter, reader.as_deref())?)).await
     }
 
     /// Has the engine read the config again and apply it.

@@ -9,6 +9,7 @@ mod action;
 mod claims;
 mod committer;
 mod error;
+mod gpus;
 mod host;
 mod jobs;
 mod partitions;
@@ -18,6 +19,7 @@ mod requests;
 mod shares;
 mod snapshot;
 mod templates;
+mod usage;
 
 use std::sync::{Arc, mpsc};
 
@@ -32,6 +34,7 @@ pub use action::{EngineAction, ReconcileMessage, ReconcileMessageSender};
 pub use error::{ServiceError, ServiceErrorKind};
 pub use jobs::JobSpec;
 pub use partitions::{PartitionCallResult, PartitionOperationProgress};
+pub use queue::off_thread;
 pub use snapshot::{HostSnapshot, HostSnapshotCache};
 
 pub struct Service {

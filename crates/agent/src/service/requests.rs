@@ -1,6 +1,7 @@
 //! The calls that queue a request for devices, and give the devices back.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use tokio::time::Instant;
 use vgpuctl_api::request::{RequestList, RequestResource};
@@ -8,12 +9,13 @@ use vgpuctl_core::model::{RequestState, WallTime};
 
 use crate::pool::requests::{self, CompleteRequest, RequestSpec};
 use crate::pool::{
-    AuthenticatedUser, IdempotencyKey, PoolHostContext, PoolRequest, PoolSnapshot, PoolState,
+    AuthenticatedUser, IdempotencyKey, PoolHostContext, PoolInventory, PoolRequest, PoolSnapshot,
+    PoolState, extension,
 };
 use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
-use crate::view::request_resource;
+use crate::view::{preview_resource, request_resource};
 
 fn find_request(
     snapshot: &PoolSnapshot,
@@ -97,6 +99,43 @@ impl Service {
         };
         let (id, committed) = self.create(key, submit).await?;
         self.new_request(user, id, committed).await
+    }
+
+    /// Says what would become of a request, and stores nothing.
+    pub async fn preview_request(
+        &self,
+        user: &AuthenticatedUser,
+        complete: CompleteRequest,
+    ) -> Result<RequestResource, ServiceError> {
+        let snapshot = self.pool_snapshot().await?;
+        let user = user.clone();
+        let now = self.shared_state.now();
+        off_thread(move || {
+            let context = &snapshot.context;
+            let mut state = PoolState::clone(&snapshot.state);
+            let id = requests::submit_complete(&mut state, context, now, &user, &complete)
+                .map_err(ServiceError::refusals)?;
+            let request = requests::find(&state, &user, id).map_err(ServiceError::refusal)?;
+            let pool = context.pool(&request.pool);
+            let input = PoolInventory::of(&pool, &state, context).scheduler_input(now);
+            Ok(preview_resource(request, &pool, input, usize::MAX))
+        })
+        .await
+    }
+
+    pub async fn extend_request(
+        &self,
+        user: &AuthenticatedUser,
+        key: Option<IdempotencyKey>,
+        id: u64,
+        more: Duration,
+    ) -> Result<RequestResource, ServiceError> {
+        let caller = user.clone();
+        let extend = move |state: &mut PoolState, context: &PoolHostContext, now: WallTime| {
+            extension::extend(state, context, now, &caller, id, more).map(|()| id)
+        };
+        let (_, committed) = self.create(key, extend).await?;
+        self.request_after(&committed, user, id).await
     }
 
     async fn new_request(

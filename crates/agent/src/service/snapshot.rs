@@ -12,6 +12,7 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_host::Host;
 
 use crate::reconcile::ReconcileReport;
+use crate::usage::LiveUsage;
 
 /// The engine goes on observing for this long after a read. Prometheus forgets a series after as
 /// long.
@@ -32,6 +33,7 @@ pub struct HostSnapshot {
     pub pools: Vec<PoolSummary>,
     pub shares: Vec<ShareResource>,
     pub cluster: Option<ClusterReadings>,
+    pub usage: LiveUsage,
 }
 
 impl HostSnapshot {

@@ -3,14 +3,19 @@
 use vgpuctl_api::request::RequestResource;
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, ProblemKind, RequestState, WallTime};
-use vgpuctl_core::schedule::{StartEstimate, WaitReason};
+use vgpuctl_core::schedule::{SchedulerInput, StartEstimate, WaitReason, schedule};
 
 use crate::pool::{PoolRequest, PoolSnapshot};
 use crate::view::device_resource;
 
 fn warning_of(reason: WaitReason) -> Option<Problem> {
     match reason {
-        WaitReason::Room => None,
+        WaitReason::Room | WaitReason::BookedTime => None,
+        WaitReason::BookedRoomLost => Some(Problem::warning(
+            ProblemCode::BookingAtRisk,
+            "its room is taken by an overdue hold or is on a GPU that is out of order, and no other is free for its time",
+            "it starts if room returns in time; tell the operator",
+        )),
         WaitReason::Quota => Some(Problem::warning(
             ProblemCode::OverQuota,
             "it waits for its owner's quota",
@@ -97,8 +102,64 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
             .map(|device| device_resource(device, context))
             .collect(),
         problems,
-        ..bare_request_resource(request, estimate)
+        ..bare_request_resource(request, estimate, &context.pool(&request.pool))
     }
+}
+
+/// Makes the document of a request that has not been stored, from a pass over a queue that has it.
+pub fn preview_resource(
+    request: &PoolRequest,
+    pool: &PoolConfig,
+    input: SchedulerInput,
+    max_estimates: usize,
+) -> RequestResource {
+    let now = input.now;
+    let (decision, mut queue) = schedule(input);
+    let mut waiting = queue.waiting().zip(1..);
+    let unestimated =
+        waiting
+            .find(|((id, _), _)| *id == request.id)
+            .map(|((_, wait_reason), position)| StartEstimate {
+                position: Some(position),
+                is_promised: false,
+                start: None,
+                wait_reason,
+            });
+    drop(waiting);
+    let position = unestimated
+        .and_then(|estimate| estimate.position)
+        .unwrap_or(0);
+    queue.truncate(position.min(max_estimates));
+    let (_, estimates) = queue.forecast();
+    let estimated = estimates.into_iter().find(|(id, _)| *id == request.id);
+    let estimate = estimated.map(|(_, estimate)| estimate).or(unestimated);
+    let mut resource = RequestResource {
+        id: 0,
+        problems: queue_warnings(request, estimate.as_ref(), pool),
+        ..bare_request_resource(request, estimate.as_ref(), pool)
+    };
+    resource
+        .problems
+        .extend(not_estimated_warning(estimate.as_ref(), max_estimates));
+    if decision.starts.iter().any(|(id, _)| *id == request.id) {
+        resource.state = RequestState::Starting;
+        resource.estimated_start = Some(now.to_string());
+    }
+    resource
+}
+
+/// Warns of a request that is too far back in its queue for an estimate.
+pub fn not_estimated_warning(
+    estimate: Option<&StartEstimate>,
+    max_estimates: usize,
+) -> Option<Problem> {
+    (estimate?.position? > max_estimates).then(|| {
+        Problem::warning(
+            ProblemCode::NotEstimated,
+            format!("only the first {max_estimates} requests of this pool have an estimated start"),
+            "look again later",
+        )
+    })
 }
 
 /// Says what a queued request waits for, beyond room.
@@ -130,6 +191,7 @@ pub fn queue_warnings(
 pub fn bare_request_resource(
     request: &PoolRequest,
     estimate: Option<&StartEstimate>,
+    pool: &PoolConfig,
 ) -> RequestResource {
     let ending = request.ending.as_ref();
     let text = |time: Option<WallTime>| time.map(|time| time.to_string());
@@ -151,7 +213,9 @@ pub fn bare_request_resource(
         memory_gb: request.requirements.memory_gb,
         priority: request.scheduling.priority,
         duration_seconds: request.scheduling.duration.as_secs(),
-        idle_timeout_seconds: request.scheduling.idle_timeout.map(|time| time.as_secs()),
+        idle_timeout_seconds: pool
+            .idle_timeout_for(request.scheduling.idle_timeout)
+            .map(|time| time.as_secs()),
         may_evict: request.scheduling.may_evict,
         requeue_on_failure: request.scheduling.requeue_on_failure,
         requeues: request.requeues,
@@ -160,7 +224,11 @@ pub fn bare_request_resource(
             .namespace
             .as_ref()
             .map(ToString::to_string),
-        position: estimate.map(|estimate| estimate.position),
+        guest: request.scheduling.guest.as_ref().map(ToString::to_string),
+        start_at: text(request.scheduling.start_at),
+        promised: estimate.is_some_and(|estimate| estimate.is_promised),
+        awaits_start: request.phase == RequestState::Holding && request.progress.awaits_start,
+        position: estimate.and_then(|estimate| estimate.position),
         estimated_start: text(estimate.and_then(|estimate| estimate.start)),
         submitted: request.submitted.to_string(),
         started: text(request.started),

@@ -1,32 +1,28 @@
 //! What users may ask of the leader. The host on which they ask has found out who they are.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_agent::pool::admission::{OpenRequestCounts, check_request_limits};
-use vgpuctl_agent::pool::cluster_orders::{AttemptId, PartEnding};
+use vgpuctl_agent::pool::cluster_orders::PartEnding;
 use vgpuctl_agent::pool::requests::CompleteRequest;
 use vgpuctl_agent::pool::{AuthenticatedUser, IdempotencyKey, key_reused, not_found};
 use vgpuctl_agent::service::ServiceError;
-use vgpuctl_agent::view::{bare_request_resource, queue_warnings};
-use vgpuctl_api::pool::DeviceResource;
 use vgpuctl_api::request::RequestResource;
-use vgpuctl_core::capacity::{self, GpuCapacity};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    EndReason, HostName, ObjectName, Problem, ProblemCode, RequestState, WallTime, plural,
+    EndReason, HostName, ObjectName, Problem, ProblemCode, RequestState, WallTime,
 };
-use vgpuctl_core::schedule::WaitReason;
 
-use super::holds::on_host;
-use super::pool_input::demand_on_hosts;
-use super::view::{ClusterPool, HostPresence, PartIndex};
+use super::admission::wait_for_promises;
+use super::pool_input::PoolInput;
+use super::view::PartIndex;
 use super::{Leader, ObjectWrite};
-use crate::objects::{ClusterRequest, MAX_OBJECT_BYTES, Versioned};
+use crate::objects::{ClusterRequest, Versioned};
 
-const MAX_NODES: u32 = 256;
-const MAX_PROBLEMS_OF_HOSTS: usize = 32;
+/// A request remembers the idempotency keys of so many extensions.
+const MAX_REMEMBERED_EXTENSIONS: usize = 16;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LeaderCall {
@@ -44,6 +40,15 @@ pub enum LeaderQuestion {
         request: Box<CompleteRequest>,
         pools: Vec<ObjectName>,
         record: Uuid,
+        key: Option<IdempotencyKey>,
+    },
+    Preview {
+        request: Box<CompleteRequest>,
+        pools: Vec<ObjectName>,
+    },
+    Extend {
+        id: u64,
+        more: Duration,
         key: Option<IdempotencyKey>,
     },
     SetPriority {
@@ -66,7 +71,10 @@ pub enum LeaderQuestion {
 
 impl LeaderQuestion {
     pub fn is_read(&self) -> bool {
-        matches!(self, Self::Show { .. } | Self::List { .. })
+        matches!(
+            self,
+            Self::Show { .. } | Self::List { .. } | Self::Preview { .. }
+        )
     }
 }
 
@@ -83,41 +91,6 @@ pub enum LeaderAnswer {
     Request(u64, Option<Box<ObjectWrite>>),
 }
 
-fn why_never_fits(pool: &ClusterPool<'_>, request: &CompleteRequest) -> Option<Problem> {
-    let mut empty = Vec::new();
-    for (host_index, member) in pool.members.iter().enumerate() {
-        empty.extend(member.capacities.iter().map(|gpu| {
-            let mut gpu: GpuCapacity = gpu.emptied();
-            gpu.host_index = host_index;
-            gpu
-        }));
-    }
-    let offer = pool.offer();
-    let fits_on = |hosts: u32| {
-        capacity::fits(
-            &empty,
-            &demand_on_hosts(&offer, &request.requirements, hosts).0,
-        )
-    };
-    if request.nodes <= MAX_NODES && fits_on(request.nodes) {
-        return None;
-    }
-    let counts: Vec<u32> = (1..=MAX_NODES).collect();
-    let message = format!(
-        "{} on each of {} can never fit in the pool {}: at most {} of its {} could give that",
-        request.requirements,
-        plural(request.nodes as usize, "host"),
-        pool.config.name,
-        counts.partition_point(|hosts| fits_on(*hosts)),
-        plural(pool.members.len(), "host"),
-    );
-    Some(Problem::invalid(
-        ProblemCode::NeverFits,
-        message,
-        "`vgpuctl cluster status` lists the hosts, and `vgpuctl pool devices` a host's types",
-    ))
-}
-
 impl Leader {
     fn find(
         &self,
@@ -132,95 +105,6 @@ impl Leader {
         stored.ok_or_else(|| ServiceError::refusal(not_found("request", id)))
     }
 
-    fn admit(
-        &self,
-        pool: &ClusterPool<'_>,
-        user: &AuthenticatedUser,
-        request: &CompleteRequest,
-        unwritten: &[ObjectWrite],
-    ) -> Result<(), Problem> {
-        if let Some(problem) = why_never_fits(pool, request) {
-            return Err(problem);
-        }
-        let new = unwritten
-            .iter()
-            .filter_map(|write| match (&write.object, write.base) {
-                (super::LeaderObject::Request(Some(stored)), None) => Some(&**stored),
-                _ => None,
-            });
-        let all = self
-            .view
-            .requests
-            .values()
-            .map(|stored| &stored.value)
-            .chain(new);
-        let mut open = OpenRequestCounts {
-            of_user: 0,
-            in_all: 0,
-        };
-        for other in all
-            .map(|stored| &stored.request)
-            .filter(|other| other.ended.is_none())
-        {
-            open.in_all += 1;
-            open.of_user +=
-                usize::from(other.owner.id == user.owner.id && other.pool == pool.config.name);
-        }
-        let (_, amount) = demand_on_hosts(&pool.offer(), &request.requirements, request.nodes);
-        check_request_limits(&pool.config, amount, &request.scheduling, open)
-    }
-
-    fn has_room(&self, pool: &ClusterPool<'_>, request: &CompleteRequest) -> bool {
-        let mut gpus = Vec::new();
-        for (host_index, member) in pool.members.iter().enumerate() {
-            if self.view.presence(member.name) == HostPresence::Reporting {
-                gpus.extend(member.capacities.iter().cloned().map(|mut gpu| {
-                    gpu.host_index = host_index;
-                    gpu
-                }));
-            }
-        }
-        let (demand, _) = demand_on_hosts(&pool.offer(), &request.requirements, request.nodes);
-        capacity::fits(&gpus, &demand)
-    }
-
-    fn choose_pool<'a>(
-        &self,
-        call: &LeaderCall,
-        request: &CompleteRequest,
-        names: &'a [ObjectName],
-        unwritten: &[ObjectWrite],
-    ) -> Result<&'a ObjectName, ServiceError> {
-        let pools = self.view.pools();
-        let mut refusals = Vec::new();
-        let mut admitting = Vec::new();
-        for name in names {
-            let Some(pool) = pools.get(name) else {
-                return Err(ServiceError::busy(
-                    "its cluster has not heard of that pool yet",
-                ));
-            };
-            match self.admit(pool, &call.user, request, unwritten) {
-                Ok(()) => admitting.push((name, pool)),
-                Err(refusal) => refusals.push(refusal),
-            }
-        }
-        let is_only_one = admitting.len() == 1;
-        let with_room = admitting
-            .iter()
-            .find(|(_, pool)| is_only_one || self.has_room(pool, request));
-        if let Some((name, _)) = with_room.or(admitting.first()) {
-            return Ok(name);
-        }
-        refusals.sort_by_key(|problem| problem.code == ProblemCode::NeverFits);
-        refusals.extend(
-            refusals
-                .is_empty()
-                .then(|| call.user.owner.refusal("any pool")),
-        );
-        Err(ServiceError::refusals(refusals))
-    }
-
     fn pool_config(&self, stored: &ClusterRequest) -> PoolConfig {
         let name = &stored.request.pool;
         let pools = self.view.pools();
@@ -233,8 +117,62 @@ impl Leader {
         PoolConfig {
             quota: pool.config.quota,
             grace: pool.config.grace,
+            handover: pool.config.handover,
             ..of_origin
         }
+    }
+
+    /// Gives a request with a longer hold. One that any host has begun to end stays as it is.
+    fn extended(
+        &self,
+        stored: &ClusterRequest,
+        more: Duration,
+        now: WallTime,
+    ) -> Result<ClusterRequest, Vec<Problem>> {
+        let view = &self.view;
+        let request = &stored.request;
+        let parts = PartIndex::of(view);
+        let pools = view.pools();
+        let ledger = &view.ledger.value;
+        let is_ending = ledger
+            .endings
+            .iter()
+            .any(|decision| decision.attempt == stored.attempt)
+            || parts
+                .of_attempt(stored.attempt)
+                .iter()
+                .any(|(_, part)| part.request.ending.is_some());
+        let pool = pools
+            .get(&request.pool)
+            .filter(|_| request.phase == RequestState::Holding && !is_ending);
+        let pool = pool.ok_or_else(|| request.not_extensible())?;
+        if view.overdue_owners().contains(request.owner.id.as_str()) {
+            let message = "its owner keeps a share or a hold beyond its time, and gets nothing more until it is free";
+            return Err(Problem::failed(
+                ProblemCode::OwnerOverdue,
+                message,
+                "stop its container, or detach its guest",
+            )
+            .into());
+        }
+        let input = PoolInput::of(view, &parts, pool, ledger, now);
+        let hold_index = input
+            .hold_index(stored.attempt)
+            .ok_or_else(|| request.not_extensible())?;
+        let config = self.pool_config(stored);
+        let mut extended = stored.clone();
+        extended
+            .request
+            .extend(&config, input.scheduler, hold_index, more)?;
+        let on_host = view
+            .requests
+            .values()
+            .map(|other| &other.value)
+            .filter(|other| other.origin == stored.origin);
+        extended
+            .request
+            .check_guest_is_free(&config, on_host.map(|other| &other.request))?;
+        Ok(extended)
     }
 
     /// Answers a call. `unwritten` has the writes of the calls that were answered just before.
@@ -272,25 +210,49 @@ impl Leader {
                     }
                     return Ok(LeaderAnswer::Request(earlier.request.id, None));
                 }
-                let pool = self.choose_pool(call, request, pools, unwritten)?;
+                let mut stored = self.admit_to_best_pool(call, request, pools, unwritten, now)?;
                 let id = self.take_id().ok_or_else(|| {
                     ServiceError::busy("its cluster gets too many requests at once")
                 })?;
-                let stored = ClusterRequest {
-                    record: *record,
-                    call: digest,
-                    request: request.queued(id, pool, user, now),
-                    nodes: request.nodes,
-                    origin: call.origin.clone(),
-                    attempt: AttemptId::default(),
-                    hosts: Vec::new(),
-                    confirmed_attempts: Vec::new(),
-                    ending: None,
-                };
+                stored.request.id = id;
+                stored.record = *record;
+                stored.call = digest;
                 Ok(LeaderAnswer::Request(
                     id,
                     Some(Box::new(ObjectWrite::of_request(None, stored))),
                 ))
+            }
+            LeaderQuestion::Preview { request, pools } => {
+                let stored = self.admit_to_best_pool(call, request, pools, &[], now)?;
+                Ok(LeaderAnswer::Page(RequestPage {
+                    requests: Vec::from_iter(self.preview(&stored, now)),
+                    has_more: false,
+                }))
+            }
+            LeaderQuestion::Extend { id, more, key } => {
+                let stored = self.find(user, *id)?;
+                let digests = key.map_or_else(
+                    || (Uuid::new_v4(), Uuid::nil()),
+                    |key| (key.id_in_cluster, key.call),
+                );
+                match stored
+                    .value
+                    .extensions
+                    .iter()
+                    .find(|(key, _)| *key == digests.0)
+                {
+                    Some(earlier) if *earlier == digests => {
+                        return Ok(LeaderAnswer::Request(*id, None));
+                    }
+                    Some(_) => return Err(ServiceError::refusal(key_reused())),
+                    None => wait_for_promises(unwritten)?,
+                }
+                let mut value = self
+                    .extended(&stored.value, *more, now)
+                    .map_err(ServiceError::refusals)?;
+                value.extensions.insert(0, digests);
+                value.extensions.truncate(MAX_REMEMBERED_EXTENSIONS);
+                Ok(changed(stored, value))
             }
             LeaderQuestion::SetPriority { id, priority } => {
                 let stored = self.find(user, *id)?;
@@ -372,194 +334,5 @@ impl Leader {
                 Ok(LeaderAnswer::Page(self.page(&ids)))
             }
         }
-    }
-
-    /// Describes the first of these requests, as many as fit in an answer.
-    pub fn page(&mut self, ids: &[u64]) -> RequestPage {
-        let view = &self.view;
-        let parts = PartIndex::of(view);
-        let pools = view.pools();
-        let mut page = RequestPage {
-            requests: Vec::new(),
-            has_more: false,
-        };
-        let mut bytes = 0;
-        for stored in ids.iter().filter_map(|id| view.request(*id)) {
-            let request = &stored.request;
-            let start = view.open_starts().find(|(start, _)| start.id == request.id);
-            let outlook = self.outlooks.get_mut(&request.pool);
-            let (estimate, estimated_count) = match outlook {
-                Some(outlook) if request.phase == RequestState::Queued && start.is_none() => {
-                    (outlook.estimate(request.id), outlook.estimated_count())
-                }
-                _ => (None, 0),
-            };
-            let mut resource = RequestResource {
-                nodes: stored.nodes,
-                problems: request.errors.clone(),
-                ..bare_request_resource(request, estimate.as_ref())
-            };
-            match pools
-                .get(&request.pool)
-                .and_then(|pool| pool.config_of(&stored.origin))
-            {
-                Some(config) => {
-                    resource
-                        .problems
-                        .extend(queue_warnings(request, estimate.as_ref(), &config))
-                }
-                None if request.phase != RequestState::Queued
-                    || pools.contains_key(&request.pool) => {}
-                None => resource.problems.push(Problem::warning(
-                    ProblemCode::NoPool,
-                    format!("no host has the pool {} any more", request.pool),
-                    "release the request, or wait for the pool's return",
-                )),
-            }
-            if estimate.is_some_and(|estimate| estimate.position > estimated_count) {
-                let message = format!(
-                    "only the first {estimated_count} requests of this pool have an estimated start"
-                );
-                resource.problems.push(Problem::warning(
-                    ProblemCode::NotEstimated,
-                    message,
-                    "look again later",
-                ));
-            }
-            resource
-                .problems
-                .extend(self.leftover_parts(stored, &parts));
-            if estimate.is_some_and(|estimate| estimate.wait_reason == WaitReason::Quota)
-                && let Some(pool) = pools.get(&request.pool)
-            {
-                resource
-                    .problems
-                    .extend(self.holds_on_lost_hosts(pool, &request.owner.id));
-            }
-            if start.is_some() || self.awaits_hosts(stored) {
-                resource.state = RequestState::Starting;
-                resource.started = None;
-                resource.expires = None;
-            } else if request.has_devices() {
-                self.add_parts(&mut resource, stored, &parts);
-            }
-            bytes += serde_json::to_vec(&resource).map_or(0, |json| json.len());
-            if bytes > MAX_OBJECT_BYTES / 2 && !page.requests.is_empty() {
-                page.has_more = true;
-                break;
-            }
-            page.requests.push(resource);
-        }
-        page
-    }
-
-    /// Warns of each part that a host still has of a hold that has ended.
-    fn leftover_parts(&self, stored: &ClusterRequest, parts: &PartIndex<'_>) -> Vec<Problem> {
-        let is_current =
-            |attempt: &AttemptId| *attempt == stored.attempt && stored.request.has_devices();
-        let attempts = stored
-            .confirmed_attempts
-            .iter()
-            .filter(|attempt| !is_current(attempt));
-        attempts
-            .flat_map(|attempt| parts.of_attempt(*attempt))
-            .filter(|(host, _)| self.view.presence(host) == HostPresence::Reporting)
-            .map(|(host, part)| {
-                let message = format!(
-                    "{host} still has its part of a hold that has ended, which is {} there",
-                    part.request.phase
-                );
-                Problem::warning(
-                    ProblemCode::OwnerOverdue,
-                    message,
-                    format!("detach its guest on {host}"),
-                )
-            })
-            .take(MAX_PROBLEMS_OF_HOSTS)
-            .collect()
-    }
-
-    /// Warns of each lost host whose holds may count against the owner's quota.
-    fn holds_on_lost_hosts(&self, pool: &ClusterPool<'_>, owner: &str) -> Vec<Problem> {
-        pool.members.iter()
-.filter(|member| self.view.presence(member.name) == HostPresence::Lost)
-.filter(|member| member.report.holds.iter().any(|hold| hold.owner == owner))
-.map(|member| {
-let message = format!("what its owner has on the lost host {} counts against the quota until its deadline", member.name);
-Problem::warning(ProblemCode::HostSilent, message, "ask the operator to bring that host back, or to delete its `GpuHost`")
-}).take(MAX_PROBLEMS_OF_HOSTS).collect()
-    }
-
-    fn add_parts(
-        &self,
-        resource: &mut RequestResource,
-        stored: &ClusterRequest,
-        parts: &PartIndex<'_>,
-    ) {
-        resource.partition = Some(ObjectName::of_request(resource.id));
-        let mut problems = Vec::new();
-        for (host, part) in parts.of_attempt(stored.attempt) {
-            resource
-                .devices
-                .extend(part.devices.iter().map(|device| DeviceResource {
-                    host: Some((*host).clone()),
-                    ..device.clone()
-                }));
-            problems.extend(part.problems.iter().map(|problem| on_host(host, problem)));
-            if part.request.phase == RequestState::Overdue {
-                resource.state = RequestState::Overdue;
-            }
-        }
-        for host in stored
-            .hosts
-            .iter()
-            .filter(|host| self.view.presence(host) == HostPresence::Silent)
-        {
-            problems.push(Problem::warning(
-                ProblemCode::HostSilent,
-                format!("the host {host} is silent"),
-                "see `vgpuctl cluster status`",
-            ));
-        }
-        problems.retain(|problem| !resource.problems.contains(problem));
-        resource
-            .problems
-            .extend(problems.into_iter().take(MAX_PROBLEMS_OF_HOSTS));
-    }
-
-    /// Says whether a host has yet to hear that the hold has begun. It would give its part up if it never did, so the
-    /// owner is not told of the devices until then.
-    fn awaits_hosts(&self, stored: &ClusterRequest) -> bool {
-        let has_heard = |name: &HostName| {
-            let mut parts = self
-                .view
-                .hosts
-                .get(name)
-                .into_iter()
-                .flat_map(|host| &host.report.pools.parts);
-            parts.any(|report| {
-                report
-                    .request
-                    .part
-                    .as_ref()
-                    .is_some_and(|part| part.attempt == stored.attempt && part.is_confirmed)
-            })
-        };
-        stored.request.phase == RequestState::Holding && !stored.hosts.iter().all(has_heard)
-    }
-
-    /// Says whether a request is about to change by itself, so that an answer is worth holding back.
-    pub fn is_moving(&self, id: u64, now: WallTime) -> bool {
-        let Some(stored) = self.view.request(id) else {
-            return false;
-        };
-        let is_starting = self.view.open_starts().any(|(start, _)| start.id == id);
-        let is_stopping = stored.request.phase == RequestState::Ending
-            && stored
-                .request
-                .ending
-                .as_ref()
-                .is_some_and(|ending| ending.stop_at <= now);
-        is_starting || self.awaits_hosts(stored) || is_stopping
     }
 }

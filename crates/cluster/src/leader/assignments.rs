@@ -28,10 +28,12 @@ fn part_orders<'a>(
             is_idle: false,
             followed_ending: None,
         };
-        let request = Box::new(PoolRequest {
+        let mut request = Box::new(PoolRequest {
             part: Some(Box::new(part)),
+            booked: Vec::new(),
             ..stored.request.clone()
         });
+        request.scheduling.duration = start.duration.unwrap_or(request.scheduling.duration);
         for (host, devices) in &start.parts {
             let action = PartAction::Start {
                 request: request.clone(),
@@ -94,10 +96,15 @@ pub fn changed(
 ) -> Vec<ObjectWrite> {
     let mut wanted: BTreeMap<&HostName, HostAssignment> = BTreeMap::new();
     for ((host, attempt), (id, action)) in part_orders(view, parts) {
+        let extended = view
+            .request(id)
+            .filter(|stored| action == PartAction::Hold && !stored.extensions.is_empty());
+        let duration = extended.map(|stored| stored.request.scheduling.duration);
         wanted.entry(host).or_default().pools.parts.push(PartOrder {
             id,
             attempt,
             action,
+            duration,
         });
     }
     let approvals = view

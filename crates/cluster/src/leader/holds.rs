@@ -103,6 +103,15 @@ impl HoldReview<'_> {
                 RequestState::Ending => {
                     changed.extend(self.after_last_part(request).map(|request| (*id, request)))
                 }
+                RequestState::Queued
+                    if request.request.is_booking()
+                        && ledger.starts.iter().all(|start| start.id != *id) =>
+                {
+                    let mut missed = request.clone();
+                    if missed.request.end_if_missed(self.now) {
+                        changed.insert(*id, missed);
+                    }
+                }
                 RequestState::Ended => ended.push(stored),
                 _ => {}
             }
@@ -218,6 +227,9 @@ impl HoldReview<'_> {
                 stored.confirmed_attempts.push(start.attempt);
                 stored.request.phase = RequestState::Holding;
                 stored.request.started = Some(self.now);
+                stored.request.booked.clear();
+                let scheduling = &mut stored.request.scheduling;
+                scheduling.duration = start.duration.unwrap_or(scheduling.duration);
                 stored.request.errors.clear();
             }
             StartOutcome::Retry => stored.request.not_before = self.now + RETRY_DELAY,
@@ -387,6 +399,7 @@ impl HoldReview<'_> {
             hosts: part.hosts.clone(),
             confirmed_attempts,
             ending: None,
+            extensions: Vec::new(),
         })
     }
 }

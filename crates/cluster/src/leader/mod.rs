@@ -8,9 +8,11 @@
 //!    anything else, and a leader that sees another epoch stops.
 //! 3. A part counts as gone only if its host says so, or is lost. Its absence from a report proves nothing.
 
+mod admission;
 mod answers;
 mod assignments;
 mod holds;
+mod pages;
 mod pool_input;
 mod queue;
 pub mod term;

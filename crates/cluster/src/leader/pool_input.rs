@@ -78,6 +78,7 @@ impl<'a> PoolInput<'a> {
             scheduler: SchedulerInput {
                 now,
                 grace: pool.config.grace,
+                handover: pool.config.handover,
                 quota: pool.config.quota,
                 gpus: Vec::new(),
                 holds: Vec::new(),
@@ -124,7 +125,8 @@ impl<'a> PoolInput<'a> {
                 )
             });
             for (host, devices) in unreported {
-                let frees_at = now + stored.request.scheduling.duration + pool.config.grace;
+                let duration = start.duration.unwrap_or(stored.request.scheduling.duration);
+                let frees_at = now + duration + pool.config.grace;
                 let hold_index = input.add_to_hold(
                     Some(start.attempt),
                     &stored.request.owner.id,
@@ -144,6 +146,10 @@ impl<'a> PoolInput<'a> {
         }
         input.note_endings_and_priorities(view, ledger);
         input
+    }
+
+    pub fn hold_index(&self, attempt: AttemptId) -> Option<usize> {
+        self.holds_by_attempt.get(&attempt).copied()
     }
 
     fn add_to_hold(
@@ -243,11 +249,75 @@ impl<'a> PoolInput<'a> {
             if stored.ending.is_some() || ending.contains(&stored.attempt) {
                 hold.frees_at = hold.frees_at.map(|time| time.min(soonest));
             } else {
+                // The hosts may not have heard of an extension yet.
+                if let Some(expires) = stored
+                    .request
+                    .expires()
+                    .filter(|_| !stored.extensions.is_empty())
+                {
+                    hold.frees_at = hold
+                        .frees_at
+                        .map(|time| time.max(expires + self.scheduler.grace));
+                }
                 hold.evictable_request =
                     Some((stored.request.id, stored.request.scheduling.priority));
             }
         }
     }
+}
+
+/// Keeps a demand to the host on which the request was made, if it has a guest there.
+pub fn beside_guest(
+    pool: &ClusterPool<'_>,
+    stored: &ClusterRequest,
+    demand: DeviceDemand,
+) -> DeviceDemand {
+    match demand {
+        DeviceDemand::OnHosts { size, types, .. } if stored.request.scheduling.guest.is_some() => {
+            let position = pool
+                .members
+                .iter()
+                .position(|member| *member.name == stored.origin);
+            DeviceDemand::OnHost {
+                host_index: position.unwrap_or(usize::MAX),
+                size,
+                types,
+            }
+        }
+        other => other,
+    }
+}
+
+pub fn to_queued(
+    pool: &ClusterPool<'_>,
+    stored: &ClusterRequest,
+    (demand, amount): DemandWithQuotaAmount,
+    overdue_owners: &BTreeSet<&str>,
+) -> QueuedRequest {
+    let request = &stored.request;
+    let mut queued = request.to_queued(
+        &pool.config,
+        (beside_guest(pool, stored, demand), amount),
+        overdue_owners,
+    );
+    queued.may_evict = request.scheduling.may_evict
+        && pool
+            .config_of(&stored.origin)
+            .is_some_and(|config| request.may_evict_in(&config));
+    if let Some(booking) = &mut queued.booking {
+        let mut first = 0;
+        for member in &pool.members {
+            let on_host = request
+                .booked
+                .iter()
+                .filter(|device| device.host.as_ref() == Some(member.name));
+            booking
+                .placements
+                .extend(on_host.filter_map(|device| device.placement(member.capacities, first)));
+            first += member.capacities.len();
+        }
+    }
+    queued
 }
 
 fn queue_of(
@@ -293,12 +363,8 @@ fn queue_of(
         let demand = demands
             .entry((&request.requirements, stored.nodes))
             .or_insert_with(|| demand_on_hosts(&offer, &request.requirements, stored.nodes));
-        let mut queued = request.to_queued(&pool.config, demand.clone(), &overdue_owners);
-        queued.may_evict = request.scheduling.may_evict
-            && !have_evicted.contains(&request.id)
-            && pool
-                .config_of(&stored.origin)
-                .is_some_and(|config| request.may_evict_in(&config));
+        let mut queued = to_queued(pool, stored, demand.clone(), &overdue_owners);
+        queued.may_evict &= !have_evicted.contains(&request.id);
         if queued.not_before > now + LONGEST_PAUSE {
             queued.not_before = now;
         }

@@ -1,12 +1,15 @@
 //! Has the scheduler make a pass over one of the cluster's pools, and enters its decisions in the ledger.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use vgpuctl_agent::pool::admission::check_quota_amount;
 use vgpuctl_agent::pool::cluster_orders::{AttemptId, OrderedDevice};
 use vgpuctl_core::capacity::{DevicePlacement, GpuCapacity};
 use vgpuctl_core::model::{EndReason, HostName, Problem, ProblemCode, WallTime};
-use vgpuctl_core::schedule::{RemainingQueue, SchedulerInput, StartEstimate, schedule_at_most};
+use vgpuctl_core::schedule::{
+    RemainingQueue, SchedulerInput, StartEstimate, estimated_count, schedule_at_most,
+};
 
 use super::holds::{MAX_ENDINGS, ending_for};
 use super::pool_input::{OpenProposal, PoolInput};
@@ -19,8 +22,6 @@ const MAX_STARTING_DEVICES: usize = 4096;
 const MAX_APPROVALS: usize = 256;
 /// This limit keeps one pass short.
 const MAX_STARTS_IN_A_PASS: usize = 64;
-/// A start is estimated for this many requests, divided by the number of the pool's GPUs.
-const ESTIMATES_TIMES_GPUS: usize = 200_000;
 
 /// The requests that waited after the last pass. Their starts are estimated only once somebody asks.
 pub struct QueueOutlook {
@@ -38,7 +39,8 @@ impl QueueOutlook {
                     (
                         id,
                         StartEstimate {
-                            position,
+                            position: Some(position),
+                            is_promised: false,
                             start: None,
                             wait_reason,
                         },
@@ -52,7 +54,7 @@ impl QueueOutlook {
     }
 
     pub fn estimated_count(&self) -> usize {
-        ESTIMATES_TIMES_GPUS / self.gpu_count.max(1)
+        estimated_count(self.gpu_count)
     }
 }
 
@@ -63,6 +65,7 @@ fn leaves_queue_alone(input: &SchedulerInput, hold_index: usize) -> bool {
         (
             Vec::from_iter(decision.starts.iter().map(|(id, _)| *id)),
             remaining.promised_start(),
+            Vec::from_iter(remaining.booking_estimates()),
         )
     };
     let takes_room = input
@@ -100,7 +103,22 @@ fn judge_proposal(
     let held = owned.fold((0, 0), |(devices, mib), hold| {
         (devices + hold.quota_amount.0, mib + hold.quota_amount.1)
     });
-    check_quota_amount(&pool.config, proposal.quota_amount, held)?;
+    // A proposal has no end, so it counts beside the largest of its owner's bookings.
+    let booked = input
+        .queue
+        .iter()
+        .filter(|request| request.booking.is_some() && request.owner == *owner);
+    let booked = booked.fold((0, 0), |most, request| {
+        (
+            most.0.max(request.quota_amount.0),
+            most.1.max(request.quota_amount.1),
+        )
+    });
+    check_quota_amount(
+        &pool.config,
+        proposal.quota_amount,
+        (held.0 + booked.0, held.1 + booked.1),
+    )?;
     if !leaves_queue_alone(input, proposal.hold_index) {
         let message = format!(
             "the room in the pool {} is promised to a request in the queue",
@@ -121,6 +139,7 @@ fn start_decision(
     id: u64,
     attempt: AttemptId,
     placements: &[DevicePlacement],
+    duration: Option<Duration>,
 ) -> StartDecision {
     let mut parts: BTreeMap<&HostName, Vec<OrderedDevice>> = BTreeMap::new();
     let mut mib = 0;
@@ -142,6 +161,7 @@ fn start_decision(
     StartDecision {
         id,
         attempt,
+        duration,
         part_amount: (
             (placements.len() / count) as u32,
             mib.div_ceil(count as u64),
@@ -199,12 +219,16 @@ pub fn schedule_pool(
             break;
         }
         ledger.last_attempt.0 += 1;
+        let booking = view
+            .request(*id)
+            .filter(|stored| stored.request.is_booking());
         ledger.starts.push(start_decision(
             pool,
             &gpus,
             *id,
             ledger.last_attempt,
             placements,
+            booking.map(|stored| stored.request.duration_from(now)),
         ));
     }
     if let Some((evictor, victims)) = decision.eviction {

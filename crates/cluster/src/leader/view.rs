@@ -292,6 +292,7 @@ impl ClusterView {
                 });
                 pool.config.quota = pool.config.quota.strictest(report.rules.quota);
                 pool.config.grace = pool.config.grace.max(report.rules.grace);
+                pool.config.handover = pool.config.handover.max(report.rules.handover);
                 pool.config.max_requeues = pool.config.max_requeues.min(report.rules.max_requeues);
                 pool.members.push(PoolMember {
                     name,

@@ -1,9 +1,11 @@
 //! What a caller may ask of a cluster. Without `[cluster]`, each call is the host's own, and the host is a cluster of one.
 
+mod fleet;
 mod jobs;
 mod requests;
 mod status;
 mod templates;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +29,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct ClusterService {
     service: Arc<Service>,
     membership: watch::Sender<Membership>,
+    fleet_cache: fleet::FleetCache,
 }
 
 impl ClusterService {
@@ -34,6 +37,7 @@ impl ClusterService {
         Self {
             service,
             membership: watch::Sender::default(),
+            fleet_cache: fleet::FleetCache::default(),
         }
     }
 
@@ -73,6 +77,14 @@ impl ClusterService {
             &self.service,
             snapshot.config.settings.cluster.as_ref(),
         )?)
+    }
+
+    /// Gives the host's name, even if that is none that a cluster takes.
+    fn shown_name(&self) -> String {
+        self.own_name().map_or_else(
+            |_| self.service.cache.snapshot().hostname.clone(),
+            |name| name.to_string(),
+        )
     }
 
     /// Without `[cluster]`, the cluster has the host's name.

@@ -1,6 +1,7 @@
 //! Sends each call about requests to the host's own queue, or to the cluster's leader.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use uuid::Uuid;
 use vgpuctl_agent::pool::cluster_orders::FIRST_CLUSTER_REQUEST_ID;
@@ -15,6 +16,13 @@ use crate::calls;
 use crate::joining::shares_templates;
 use crate::leader::{LeaderCall, LeaderQuestion, RequestPage};
 use crate::member::ClusterMember;
+
+/// Whether a new request is to be stored, under this idempotency key.
+#[derive(Clone, Copy)]
+enum Submission {
+    Store(Option<IdempotencyKey>),
+    Preview,
+}
 
 impl ClusterMember {
     async fn ask(
@@ -108,6 +116,22 @@ impl ClusterService {
         }
     }
 
+    pub async fn extend_request(
+        &self,
+        user: &AuthenticatedUser,
+        key: Option<IdempotencyKey>,
+        id: u64,
+        more: Duration,
+    ) -> Result<RequestResource, ServiceError> {
+        match self
+            .ask_if_of_cluster(user, id, LeaderQuestion::Extend { id, more, key })
+            .await?
+        {
+            Some(resource) => Ok(resource),
+            None => self.service.extend_request(user, key, id, more).await,
+        }
+    }
+
     pub async fn release_request(
         &self,
         user: &AuthenticatedUser,
@@ -176,7 +200,6 @@ impl ClusterService {
         Ok(list)
     }
 
-    /// If no pool is named, the kind of the user's first pool is tried first: the host's own pools, or the cluster's.
     pub async fn create_request(
         &self,
         user: &AuthenticatedUser,
@@ -187,6 +210,26 @@ impl ClusterService {
         if !shares_templates(&snapshot) {
             return self.service.create_request(user, key, spec).await;
         }
+        self.submit(user, spec, Submission::Store(key)).await
+    }
+
+    /// Says what would become of a request, and stores nothing.
+    pub async fn preview_request(
+        &self,
+        user: &AuthenticatedUser,
+        spec: RequestSpec,
+    ) -> Result<RequestResource, ServiceError> {
+        self.submit(user, spec, Submission::Preview).await
+    }
+
+    /// If no pool is named, the kind of the user's first pool is tried first: the host's own pools, or the cluster's.
+    async fn submit(
+        &self,
+        user: &AuthenticatedUser,
+        spec: RequestSpec,
+        submission: Submission,
+    ) -> Result<RequestResource, ServiceError> {
+        let snapshot = self.service.pool_snapshot().await?;
         let template = match &spec.template {
             Some(name) => Some(self.template(name).await?),
             None => None,
@@ -199,21 +242,44 @@ impl ClusterService {
             .map_err(ServiceError::refusal)?;
         let (of_cluster, of_host): (Vec<_>, Vec<_>) =
             pools.iter().copied().partition(|pool| pool.is_of_cluster);
-        let in_host = async || {
-            self.service
-                .create_complete_request(user, key, request.clone())
-                .await
+        let in_host = async || match submission {
+            Submission::Store(key) => {
+                self.service
+                    .create_complete_request(user, key, request.clone())
+                    .await
+            }
+            Submission::Preview => self.service.preview_request(user, request.clone()).await,
         };
         let in_cluster = async || {
+            // Only this host knows which of its guests are whose.
+            let now = self.service.shared_state.now();
+            let mut pools = Vec::new();
+            let mut refusals = Vec::new();
+            for pool in &of_cluster {
+                match request
+                    .queued(0, &pool.name, user, now)
+                    .check_guest_is_assigned(pool)
+                {
+                    Ok(()) => pools.push(pool.name.clone()),
+                    Err(refusal) => refusals.push(refusal),
+                }
+            }
+            if pools.is_empty() {
+                return Err(ServiceError::refusals(refusals));
+            }
             let member = self
                 .member()
                 .await?
                 .ok_or_else(|| ServiceError::busy("it is still joining its cluster"))?;
-            let question = LeaderQuestion::Submit {
-                request: Box::new(request.clone()),
-                pools: of_cluster.iter().map(|pool| pool.name.clone()).collect(),
-                record: key.map_or_else(Uuid::new_v4, |key| key.id_in_cluster),
-                key,
+            let request = Box::new(request.clone());
+            let question = match submission {
+                Submission::Store(key) => LeaderQuestion::Submit {
+                    request,
+                    pools,
+                    record: key.map_or_else(Uuid::new_v4, |key| key.id_in_cluster),
+                    key,
+                },
+                Submission::Preview => LeaderQuestion::Preview { request, pools },
             };
             member.ask_about_one(user, question).await
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::DevicePlacement;
 use crate::capacity::placeable_types::{MigProfileKey, SliceMask};
 use crate::capacity::{PlaceableTypes, share_equal_size_mode};
 use crate::model::{MigProfile, PciAddress, SliceRange, VgpuTypeId};
@@ -301,6 +302,34 @@ impl GpuCapacity {
         } else {
             vec![first]
         }
+    }
+
+    /// Gives the placement that a device gets now, if there is room for it as it was planned earlier. Only a MIG
+    /// instance of its own keeps its start, since the driver chooses every other.
+    pub fn confirm(&self, planned: DevicePlacement) -> Option<DevicePlacement> {
+        let starts = self.possible_starts(planned.type_index);
+        if starts.contains(&planned.start) {
+            return Some(planned);
+        }
+        let device_type = &self.placeable.types[planned.type_index];
+        if device_type.profile.is_some() && device_type.per_instance == 1 && planned.start.is_some()
+        {
+            return None;
+        }
+        Some(DevicePlacement {
+            start: *starts.first()?,
+            ..planned
+        })
+    }
+
+    /// Lets at most `count` more devices onto the GPU.
+    pub fn limit_new_devices(&mut self, count: u32) {
+        let present = self
+            .occupied
+            .iter()
+            .filter_map(|place| place.type_index)
+            .count() as u32;
+        self.max_vgpus = self.max_vgpus.min(present + count);
     }
 
     /// Scores the free room. Each device that would still fit counts by the square of its memory, so large ones count most.

@@ -55,18 +55,27 @@ pub(super) fn place_on_hosts(
         size,
         types: Arc::new([id.clone()]),
     };
-    let place_part = |(_, first, host): (u32, usize, &[GpuCapacity])| {
-        let in_cluster = |placement: &DevicePlacement| DevicePlacement {
-            gpu_index: first + placement.gpu_index,
-            ..*placement
-        };
-        let placements = place(host, &part, &|placement| is_allowed(&in_cluster(placement)))?;
-        Some(placements.iter().map(in_cluster).collect::<Vec<_>>())
-    };
     let parts: Vec<_> = candidates
         .into_iter()
-        .filter_map(place_part)
+        .filter_map(|(_, first, host)| place_on_host(first, host, &part, is_allowed))
         .take(hosts as usize)
         .collect();
     (parts.len() == hosts as usize).then(|| parts.concat())
+}
+
+/// Places a demand on one host, whose first GPU has the index `first` in its cluster.
+pub(super) fn place_on_host(
+    first: usize,
+    host: &[GpuCapacity],
+    demand: &DeviceDemand,
+    is_allowed: PlacementFilter<'_>,
+) -> Option<Vec<DevicePlacement>> {
+    let in_cluster = |placement: &DevicePlacement| DevicePlacement {
+        gpu_index: first + placement.gpu_index,
+        ..*placement
+    };
+    let placements = place(host, demand, &|placement| {
+        is_allowed(&in_cluster(placement))
+    })?;
+    Some(placements.iter().map(in_cluster).collect())
 }

@@ -29,6 +29,36 @@ pub enum DeviceDemand {
         size: u32,
         types: Arc<[VgpuTypeId]>,
     },
+    /// The demand is for `size` devices on the one host of a cluster that has the request's guest.
+    OnHost {
+        host_index: usize,
+        size: u32,
+        types: Arc<[VgpuTypeId]>,
+    },
+}
+
+impl DeviceDemand {
+    /// Gives the number of devices on each host, and the types to choose from. An exact demand has no choice.
+    pub fn size_and_types(&self) -> Option<(u32, &[VgpuTypeId])> {
+        match self {
+            Self::Any { size, types }
+            | Self::OnHosts { size, types, .. }
+            | Self::OnHost { size, types, .. } => Some((*size, types)),
+            Self::Exact(_) => None,
+        }
+    }
+
+    /// Gives the same demand with only one type to choose.
+    pub fn of_type(&self, id: &VgpuTypeId) -> Self {
+        let mut demand = self.clone();
+        match &mut demand {
+            Self::Any { types, .. } | Self::OnHosts { types, .. } | Self::OnHost { types, .. } => {
+                *types = Arc::new([id.clone()])
+            }
+            Self::Exact(_) => {}
+        }
+        demand
+    }
 }
 
 /// A test of whether a placement is allowed.
@@ -115,7 +145,9 @@ pub fn fits(gpus: &[GpuCapacity], demand: &DeviceDemand) -> bool {
         DeviceDemand::OnHosts { hosts, size, types } => {
             types.iter().any(|id| hosts::fits(gpus, id, *hosts, *size))
         }
-        DeviceDemand::Exact(_) => place(gpus, demand, &|_| true).is_some(),
+        DeviceDemand::Exact(_) | DeviceDemand::OnHost { .. } => {
+            place(gpus, demand, &|_| true).is_some()
+        }
     }
 }
 
@@ -131,6 +163,19 @@ pub fn place(
             return types
                 .iter()
                 .find_map(|id| hosts::place_on_hosts(gpus, id, *hosts, *size, is_allowed));
+        }
+        DeviceDemand::OnHost {
+            host_index,
+            size,
+            types,
+        } => {
+            let (first, host) =
+                hosts::by_host(gpus).find(|(_, host)| host[0].host_index == *host_index)?;
+            let part = DeviceDemand::Any {
+                size: *size,
+                types: types.clone(),
+            };
+            return hosts::place_on_host(first, host, &part, is_allowed);
         }
         DeviceDemand::Exact(devices) => return place_exactly(gpus, devices, is_allowed),
     };

@@ -160,25 +160,32 @@ impl ApiSettings {
     }
 }
 
+impl std::str::FromStr for LocalAccount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix(['@', '%']) {
+            Some("") => Err("a group has a name".to_owned()),
+            Some(group) => Ok(Self::Group(group.to_owned())),
+            None if text.contains([',', ':', '*']) => {
+                Err(format!("{text:?} is not the name of one user"))
+            }
+            None => Ok(Self::User(text.to_owned())),
+        }
+    }
+}
+
 pub(super) fn read_accounts<'a>(
     reader: &mut ConfigReader<'a>,
     item: TomlItem<'a>,
 ) -> Vec<LocalAccount> {
-    let parse = |text: &str| match text.strip_prefix(['@', '%']) {
-        Some("") => Err("a group has a name".to_owned()),
-        Some(group) => Ok(LocalAccount::Group(group.to_owned())),
-        None if text.contains([',', ':', '*']) => {
-            Err(format!("{text:?} is not the name of one user"))
-        }
-        None => Ok(LocalAccount::User(text.to_owned())),
-    };
     let items = reader.list(item).into_iter();
     items
         .filter_map(|item| {
             reader.parsed_text(
                 item,
                 "write a list such as [\"alice\", \"@gpu-admins\"]",
-                parse,
+                str::parse,
             )
         })
         .collect()

@@ -22,7 +22,7 @@ pub use api::{ApiRole, ApiSettings, LocalAccount};
 pub use cluster::ClusterSettings;
 pub use kubernetes::KubernetesSettings;
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
-pub use pool::{LONGEST_HOLD, MAX_INST, PRIORITIES, PoolConfig, UserQuota};
+pub use pool::{GuestAssignment, LONGEST_HOLD, MAX_INST, PRIORITIES, PoolConfig, UserQuota};
 pub use reader::MAX_ENTRIES;
 pub use settings::{GlobalSettings, HostSettings};
 pub use text::{ConfigSyntax, decode, repair_syntax};

@@ -11,14 +11,15 @@ use super::reader::{CheckedTable, ConfigReader, MAX_ENTRIES, TomlItem};
 use super::values::read_command;
 use super::{GlobalSettings, LocalAccount};
 use crate::model::{
-    ConfigLocation, GpuSelector, ObjectName, Problem, ProblemCode, SharePolicy, VgpuType,
-    VgpuTypeId, VgpuTypeRef, WithConfigLocation, not_under_mps,
+    ConfigLocation, GpuSelector, GuestName, ObjectName, Problem, ProblemCode, SharePolicy,
+    VgpuType, VgpuTypeId, VgpuTypeRef, WithConfigLocation, not_under_mps,
 };
 
 pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
 pub const MAX_INST: u32 = 25;
 const YEAR_SECONDS: u32 = 366 * 86_400;
 pub const LONGEST_HOLD: Duration = Duration::from_secs(YEAR_SECONDS as u64);
+const DEVICE_CHANGE_TIME: Duration = Duration::from_secs(60);
 const KEYS: &[&str] = &[
     "name",
     "gpus",
@@ -33,9 +34,14 @@ const KEYS: &[&str] = &[
     "mixed_sizes",
     "quota",
     "grace",
+    "guests",
+    "start",
     "notify",
+    "notify_at_start",
+    "notify_before",
     "stop",
     "command_deadline",
+    "idle_timeout",
     "idle_percent",
     "max_requeues",
     "max_auto_resets",
@@ -73,9 +79,20 @@ pub struct PoolConfig {
     pub mixed_sizes: bool,
     pub quota: UserQuota,
     pub grace: Duration,
+    /// A user's requests may start only the guests that are assigned to them here.
+    pub guests: Vec<GuestAssignment>,
+    pub start: Vec<String>,
     pub notify: Vec<String>,
+    /// `notify` also runs when a hold has started.
+    pub notify_at_start: bool,
+    /// `notify` also runs this long before a hold expires.
+    pub notify_before: Option<Duration>,
     pub stop: Vec<String>,
     pub command_deadline: Duration,
+    /// This time is kept free before a booking, to stop the last guest and to remove and make devices.
+    pub handover: Duration,
+    /// No hold may be idle for longer, whatever its request says.
+    pub idle_timeout: Option<Duration>,
     /// A vGPU with no engine busier than this is idle.
     pub idle_percent: u32,
     pub max_requeues: u32,
@@ -97,6 +114,14 @@ pub struct PoolConfig {
     pub uvm_disable: bool,
 }
 
+/// The guests that one account or client may name in a request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GuestAssignment {
+    pub accounts: Vec<LocalAccount>,
+    pub clients: Vec<String>,
+    pub guests: Vec<GuestName>,
+}
+
 /// The limits that a pool sets for each user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct UserQuota {
@@ -107,6 +132,9 @@ pub struct UserQuota {
     pub requests: Option<u32>,
     pub duration: Option<Duration>,
     pub priority: Option<u32>,
+    /// A booking may start at most this far in the future.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub book_ahead: Option<Duration>,
 }
 
 impl UserQuota {
@@ -121,6 +149,7 @@ impl UserQuota {
             requests: lower(self.requests, other.requests),
             duration: lower(self.duration, other.duration),
             priority: lower(self.priority, other.priority),
+            book_ahead: lower(self.book_ahead, other.book_ahead),
         }
     }
 
@@ -151,9 +180,15 @@ impl PoolConfig {
             mixed_sizes: true,
             quota: UserQuota::default(),
             grace: Duration::from_secs(300),
+            guests: Vec::new(),
+            start: Vec::new(),
             notify: Vec::new(),
+            notify_at_start: false,
+            notify_before: None,
+            idle_timeout: None,
             stop: Vec::new(),
             command_deadline: Duration::from_secs(300),
+            handover: DEVICE_CHANGE_TIME,
             idle_percent: 0,
             max_requeues: 3,
             max_auto_resets: 3,
@@ -166,6 +201,11 @@ impl PoolConfig {
             utilization_line: 100,
             uvm_disable: false,
         }
+    }
+
+    /// Gives the idle timeout of a hold whose request has asked for this one.
+    pub fn idle_timeout_for(&self, asked: Option<Duration>) -> Option<Duration> {
+        asked.into_iter().chain(self.idle_timeout).min()
     }
 
     pub fn offers(&self, vgpu_type: &VgpuType) -> bool {
@@ -255,7 +295,14 @@ impl PoolConfig {
                 None => self.evictors.extend(read_accounts(reader, item)),
             }
         }
-        let known = ["devices", "memory_gb", "requests", "duration", "priority"];
+        let known = [
+            "devices",
+            "memory_gb",
+            "requests",
+            "duration",
+            "priority",
+            "book_ahead",
+        ];
         let Some(quota) = keys.table(reader, "quota", &known) else {
             return;
         };
@@ -266,7 +313,85 @@ impl PoolConfig {
             requests: number("requests", 0..=1_000_000),
             priority: number("priority", PRIORITIES),
             duration: quota.duration(reader, "duration", 1..=YEAR_SECONDS),
+            book_ahead: quota.duration(reader, "book_ahead", 0..=YEAR_SECONDS),
         };
+    }
+
+    fn read_guests<'a>(&mut self, reader: &mut ConfigReader<'a>, item: TomlItem<'a>) {
+        for (owner, span, names) in reader.named_entries(item, "{ alice = [\"alice-vm\"] }") {
+            let mut assignment = GuestAssignment {
+                accounts: Vec::new(),
+                clients: Vec::new(),
+                guests: Vec::new(),
+            };
+            match (owner.strip_prefix("client:"), owner.parse()) {
+                (Some(client), _) => assignment.clients.push(client.to_owned()),
+                (None, Ok(account)) => assignment.accounts.push(account),
+                (None, Err(cause)) => reader.note_at(
+                    span,
+                    ProblemCode::BadValue,
+                    cause,
+                    "write a user, \"@group\" or \"client:NAME\"",
+                ),
+            }
+            for name in reader.list(names) {
+                let parse = |text: &str| {
+                    if text.contains('*') {
+                        return Err(format!(
+                            "{text:?} is a pattern, and guests are assigned by name"
+                        ));
+                    }
+                    text.parse()
+                };
+                assignment.guests.extend(reader.parsed(
+                    name,
+                    "write the domain's name as `virsh list --all` shows it",
+                    parse,
+                ));
+            }
+            self.guests.push(assignment);
+        }
+    }
+
+    /// Reads the commands, and the keys that mean nothing without one of them.
+    fn read_commands<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
+        for (key, command) in [
+            ("start", &mut self.start),
+            ("notify", &mut self.notify),
+            ("stop", &mut self.stop),
+        ] {
+            *command = keys
+                .get(key)
+                .map(|item| read_command(reader, item))
+                .unwrap_or_default();
+        }
+        if !self.stop.is_empty() {
+            self.handover += self.command_deadline;
+        }
+        if let Some(item) = keys.get("guests") {
+            self.read_guests(reader, item);
+        }
+        self.notify_at_start = keys.flag(reader, "notify_at_start").unwrap_or_default();
+        self.notify_before = keys.duration(reader, "notify_before", 1..=YEAR_SECONDS);
+        for (key, is_set, command) in [
+            ("guests", !self.guests.is_empty(), "start"),
+            ("notify_at_start", self.notify_at_start, "notify"),
+            ("notify_before", self.notify_before.is_some(), "notify"),
+        ] {
+            if is_set
+                && keys.get_or_mistyped(command).is_none()
+                && let Some(item) = keys.get(key)
+            {
+                let message =
+                    format!("`{key}` needs the command `{command}`, and the pool has none");
+                reader.note(
+                    item,
+                    ProblemCode::MissingKey,
+                    message,
+                    format!("add `{command}`, or take `{key}` away"),
+                );
+            }
+        }
     }
 
     fn read_share_options<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
@@ -360,12 +485,7 @@ impl PoolConfig {
             reader.number(item, 1..=999)
         })
         .unwrap_or_default();
-        for (key, command) in [("notify", &mut self.notify), ("stop", &mut self.stop)] {
-            *command = keys
-                .get(key)
-                .map(|item| read_command(reader, item))
-                .unwrap_or_default();
-        }
+        self.idle_timeout = keys.duration(reader, "idle_timeout", 1..=YEAR_SECONDS);
         for (key, duration, seconds) in [
             ("grace", &mut self.grace, 0..=86_400),
             ("command_deadline", &mut self.command_deadline, 1..=3600),
@@ -450,6 +570,7 @@ pub fn read<'a>(
     };
     pool.read_users(reader, &keys);
     pool.read_options(reader, &keys);
+    pool.read_commands(reader, &keys);
     pool.read_share_options(reader, &keys);
     pool.read_allocator(reader, &keys);
     Some(pool)

@@ -78,7 +78,7 @@ impl Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let guest = &self.guest.name;
+        let guest = &self.guest;
         match &self.origin {
             ClaimOrigin::Definition | ClaimOrigin::CreatedAtStart => write!(f, "guest {guest}"),
             ClaimOrigin::SaveImage => write!(f, "the save image of guest {guest}"),

@@ -124,6 +124,8 @@ pub enum ProblemCode {
     TooManyJobs,
     /// The change needs a device that a running guest, process or container has.
     DeviceHeld,
+    /// A GPU that is being drained still has users.
+    NotDrained,
     /// The change needs a device that a stopped guest names.
     DeviceClaimed,
     /// The change needs a device that has not been idle for `[daemon] settle`.
@@ -228,7 +230,7 @@ pub enum ProblemCode {
     KubevirtManagesMdevs,
     /// A host of the cluster has stopped reporting. It is also a warning.
     HostSilent,
-    /// A partition would delay the head of its cluster's queue.
+    /// A partition, a booking or an extension would delay a request that waits.
     ReservedForQueue,
     /// The pool has no room now.
     NoRoom,
@@ -238,6 +240,14 @@ pub enum ProblemCode {
     WrongState,
     /// A new request ended without its devices.
     RequestEnded,
+    /// A `request wait` or a `drain --wait` has reached its `--timeout`.
+    WaitTimedOut,
+    /// A [booking's](requests.md#booking-ahead) time has passed, and it has not started.
+    BookingMissed,
+    /// A pool's `start` failed, or missed its deadline. It is a warning if the request names no guest.
+    StartFailed,
+    /// Another request is to have that guest at the same time.
+    GuestBusy,
     /// A partition's device has vanished.
     DeviceVanished,
     /// One of a pool's `fatal_xids` has struck a device.
@@ -374,6 +384,8 @@ pub enum ProblemCode {
     PoolsDiffer,
     /// A request is too far back in [its cluster's queue](cluster.md#one-pool) for an estimate.
     NotEstimated,
+    /// A [booking](requests.md#booking-ahead) has lost its room, and there is no other for its time.
+    BookingAtRisk,
     /// Several containers have one share under MPS.
     ShareReused,
     /// The hook could not cap a container's cgroup.

@@ -48,7 +48,8 @@ pub use layout::{
 };
 pub use load::{GpuEngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
 pub use names::{
-    MigDeviceName, MigProfileName, ObjectName, VgpuTypeId, VgpuTypeRef, short_name, without_brand,
+    GuestName, MigDeviceName, MigProfileName, ObjectName, VgpuTypeId, VgpuTypeRef, short_name,
+    without_brand,
 };
 pub use pool::{EndReason, RequestState, ShareIsolation, ShareMechanism, SharePriority};
 pub use problem::{ConfigLocation, Problem, ProblemKind};
@@ -64,9 +65,10 @@ pub use text::{
 };
 pub use time::WallTime;
 pub use usage::{
-    DeviceRef, DeviceUse, DeviceUseState, GpuDeviceOrInstance, Guest, HostDeviceUsers, HostProcess,
+    DeviceRef, DeviceUse, DeviceUseState, GpuDeviceOrInstance, Guest, GuestPlatform,
+    HostDeviceUsers, HostProcess,
 };
-pub use wording::{closest_match, comma_separated, format_duration, plural};
+pub use wording::{closest_match, comma_separated, format_duration, format_memory, plural};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`. A second argument is the type's
 /// name in the OpenAPI document.

@@ -281,6 +281,38 @@ impl FromStr for MigDeviceName {
     }
 }
 
+/// The name of a domain that a request may start.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GuestName(String);
+
+super::string_wrapper!(GuestName);
+
+impl FromStr for GuestName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !(1..=200).contains(&text.len())
+            || text.contains(|c| c == '/' || super::is_control_character(c))
+        {
+            return Err("a guest's name is one line of 1 to 200 bytes, with no slash".to_owned());
+        }
+        // virsh tries a name as an id and as a UUID first, and would find another domain.
+        let digits: String = text
+            .chars()
+            .filter(|c| !matches!(c, '-' | '+' | ' '))
+            .collect();
+        if digits.bytes().all(|byte| byte.is_ascii_digit())
+            || digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            return Err(format!(
+                "{text:?} could be taken for another domain's id or UUID"
+            ));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+super::serde_as_text!(GuestName, "GuestName");
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,6 @@
 //! The time of day, which a hold goes by so that it runs on through a reboot.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
@@ -32,6 +32,15 @@ impl WallTime {
         Self(Timestamp::from_millisecond(shifted).unwrap_or_default())
     }
 
+    pub fn from_millis(millis: i64) -> Self {
+        Self::default().shifted(millis)
+    }
+
+    /// Rounds up to a whole minute.
+    pub fn next_whole_minute(self) -> Self {
+        self.shifted((-self.millis()).rem_euclid(60_000))
+    }
+
     /// Gives zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         self.0
@@ -46,6 +55,25 @@ impl Add<Duration> for WallTime {
 
     fn add(self, time: Duration) -> Self {
         self.shifted(time.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl Sub<Duration> for WallTime {
+    type Output = Self;
+
+    fn sub(self, time: Duration) -> Self {
+        self.shifted(-time.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+/// A time is read from RFC 3339, with its offset from UTC.
+impl std::str::FromStr for WallTime {
+    type Err = jiff::Error;
+
+    fn from_str(text: &str) -> Result<Self, jiff::Error> {
+        Ok(Self::from_millis(
+            text.trim().parse::<Timestamp>()?.as_millisecond(),
+        ))
     }
 }
 

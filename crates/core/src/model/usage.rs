@@ -46,6 +46,37 @@ pub struct Guest {
     pub name: String,
     pub uuid: Option<Uuid>,
     pub running: bool,
+    /// Absent for a guest that is known only as a process, or from a claims file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<GuestPlatform>,
+}
+
+/// What manages a guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum GuestPlatform {
+    Libvirt,
+    /// The names are those that Nova last wrote into the domain.
+    Nova {
+        instance: String,
+        project: String,
+        project_id: String,
+    },
+    Proxmox {
+        vmid: u32,
+    },
+}
+
+/// A guest is shown by the name that its owner knows, which for Nova's is not the domain's.
+impl fmt::Display for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.platform {
+            Some(GuestPlatform::Nova {
+                instance, project, ..
+            }) => write!(f, "{instance} (project {project})"),
+            _ => f.write_str(&self.name),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,7 +176,7 @@ impl DeviceUse {
 
     /// Says who claims a device that nothing is running on, and how that claim can be ended.
     pub fn stopped_claim(&self) -> (String, String) {
-        let guests = comma_separated(self.guests.iter().map(|guest| &guest.name));
+        let guests = comma_separated(&self.guests);
         if self.is_only_in_save_images {
             let remedy =
                 format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
@@ -255,6 +286,7 @@ impl HostDeviceUsers {
                     name: name.clone(),
                     uuid: None,
                     running: true,
+                    platform: None,
                 }),
             }
         }

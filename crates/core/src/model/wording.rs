@@ -49,3 +49,11 @@ pub fn format_duration(time: Duration) -> String {
         (_, text) => format!("{days}d {text}"),
     }
 }
+
+pub fn format_memory(mib: u64) -> String {
+    if mib.is_multiple_of(1024) {
+        format!("{} GiB", mib / 1024)
+    } else {
+        format!("{mib} MiB")
+    }
+}

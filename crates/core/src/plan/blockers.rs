@@ -271,13 +271,7 @@ fn why_recreated(
 }
 
 fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse) -> Problem {
-    let running = comma_separated(
-        usage
-            .guests
-            .iter()
-            .filter(|guest| guest.running)
-            .map(|guest| &guest.name),
-    );
+    let running = comma_separated(usage.guests.iter().filter(|guest| guest.running));
     let uncertainty = usage.busy_reason.clone();
     let (code, who, remedy) = if !running.is_empty() {
         let remedy = format!("migrate or delete {running}, or leave the GPU as it is");

@@ -37,6 +37,9 @@ pub fn victims(
             .is_some_and(|time| time <= soonest + input.grace)
     };
     let mut gpus = input.gpus.clone();
+    if let DeviceDemand::OnHost { host_index, .. } = &head.demand {
+        gpus.retain(|gpu| gpu.host_index == *host_index);
+    }
     release_holds(&mut gpus, ends_anyway);
     let has_lower_priority = |hold_index: &usize| {
         holds[*hold_index]

@@ -1,7 +1,6 @@
 //! Estimates each start by running the queue forward in order, as if each hold lasted its whole time and nothing else
 //! arrived.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::quota_usage::QuotaUsage;
@@ -10,10 +9,20 @@ use super::{QueuedRequest, RemainingQueue, RequestSchedulingOutcome, SchedulerPa
 use crate::capacity;
 use crate::model::WallTime;
 
+/// A cluster estimates the starts of this many requests, divided by the number of the pool's GPUs.
+const ESTIMATES_TIMES_GPUS: usize = 200_000;
+
+/// Says how many starts can be estimated quickly in a pool of so many GPUs.
+pub fn estimated_count(gpu_count: usize) -> usize {
+    ESTIMATES_TIMES_GPUS / gpu_count.max(1)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StartEstimate {
-    /// The position in the pool's queue counts from 1.
-    pub position: usize,
+    /// The position in the pool's queue counts from 1. A booking has none.
+    pub position: Option<usize>,
+    /// The request is the head of the queue, or a booking that has its room.
+    pub is_promised: bool,
     /// A request has no start while it waits for something that has no known end.
     pub start: Option<WallTime>,
     pub wait_reason: WaitReason,
@@ -24,7 +33,6 @@ pub struct StartEstimate {
 struct ForecastPoolState {
     timeline: PoolCapacityTimeline,
     quota_usage: QuotaUsage,
-    next_hold_index: usize,
 }
 
 /// The queued requests of one priority.
@@ -35,7 +43,7 @@ struct SamePriorityRequests {
 
 /// A forecast of one pool's queue, to which a new request can be added without another pass.
 pub struct QueueForecast {
-    pass: SchedulerPass,
+    pub(super) pass: SchedulerPass,
     groups: BTreeMap<u32, SamePriorityRequests>,
 }
 
@@ -57,20 +65,13 @@ impl ForecastPoolState {
             .wait_for(&request.owner, request.quota_amount, from)?;
         // A request that waits for something other than room holds up nobody.
         if start == timeline.now {
-            let placements = timeline.wait_for(&request.demand)?;
-            capacity::occupy(&mut timeline.gpus, Some(self.next_hold_index), &placements);
+            let placements = timeline.wait_for(pass, request)?;
             start = timeline.now;
-            timeline.ends.push(Reverse((
-                pass.free_time(request, start),
-                self.next_hold_index,
-            )));
-            self.next_hold_index += 1;
+            timeline.add_hold(&placements, Some(pass.free_time(request, start)));
         } else {
-            let mut later = PoolCapacityTimeline {
-                now: start,
-                ..timeline.clone()
-            };
-            later.wait_for(&request.demand)?;
+            let mut later = timeline.clone();
+            later.advance_to(start);
+            later.wait_for(pass, request)?;
             start = later.now;
         }
         self.quota_usage.add(
@@ -83,13 +84,13 @@ impl ForecastPoolState {
 }
 
 impl RemainingQueue {
-    /// Forecasts the queue, and also gives each request's id and estimate, in order.
+    /// Forecasts the queue, and also gives each request's id and estimate, in order. The bookings come last.
     pub fn forecast(self) -> (QueueForecast, Vec<(u64, StartEstimate)>) {
+        let head = self.promised_start().map(|(id, _)| id);
         let Self { pass, requests } = self;
         let mut projected = ForecastPoolState {
             timeline: PoolCapacityTimeline::of(&pass.input),
             quota_usage: pass.quota_usage.clone(),
-            next_hold_index: pass.input.holds.len(),
         };
         let mut groups = BTreeMap::new();
         let mut estimates = Vec::new();
@@ -99,7 +100,8 @@ impl RemainingQueue {
                 estimates.push((
                     request.id,
                     StartEstimate {
-                        position: estimates.len() + 1,
+                        position: Some(estimates.len() + 1),
+                        is_promised: head == Some(request.id),
                         start,
                         wait_reason: *reason,
                     },
@@ -113,6 +115,7 @@ impl RemainingQueue {
                 },
             );
         }
+        estimates.extend(&pass.booking_estimates);
         (QueueForecast { pass, groups }, estimates)
     }
 }
@@ -122,12 +125,15 @@ impl QueueForecast {
         self.groups.range(..priority).next().is_none()
     }
 
-    /// Gives a new request's estimate, or `None` if it would start, become the head or be first in the queue. Only a pass may
+    /// Gives a new request's estimate, or `None` if it is a booking, or would start, become the head or be first in the queue. Only a pass may
     /// decide those.
     pub fn add(&mut self, request: &QueuedRequest, now: WallTime) -> Option<StartEstimate> {
-        if let Some(reservation) = &self.pass.reservation
-            && reservation.priority < request.priority
-        {
+        let outranks_head = self
+            .pass
+            .reservation
+            .as_ref()
+            .is_some_and(|head| head.request.priority < request.priority);
+        if outranks_head || request.booking.is_some() {
             return None;
         }
         self.pass.input.now = now;
@@ -152,7 +158,8 @@ impl QueueForecast {
         let group = self.groups.get_mut(&request.priority)?;
         group.count += 1;
         Some(StartEstimate {
-            position: place,
+            position: Some(place),
+            is_promised: false,
             start: group.pool_after.start_earliest(&self.pass, request),
             wait_reason: reason,
         })

@@ -2,11 +2,15 @@
 //!
 //! Requests go by priority, and then by arrival. The first that has to wait is the head. It gets a reservation for the
 //! earliest time at which holds have made room for it, and a later request starts only if it does not delay that.
+//! Bookings come before them all: each has its room from its own start on, and nothing is placed in its way.
 //!
-//! The agent's `pool/holds.rs` calls the scheduler for a host's pool, and the cluster's `leader/queue.rs` for a cluster's.
+//! The agent's `pool/queue_pass.rs` calls the scheduler for a host's pool, and the cluster's `leader/queue.rs` for a cluster's.
 
+mod bookings;
+mod calendar;
 mod evict;
 mod forecast;
+mod promises;
 mod quota_usage;
 mod timeline;
 
@@ -15,6 +19,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use calendar::{BookingCalendar, Period, PoolOccupancy};
 use quota_usage::QuotaUsage;
 use timeline::PoolCapacityTimeline;
 
@@ -22,7 +27,9 @@ use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
 use crate::config::UserQuota;
 use crate::model::WallTime;
 
-pub use forecast::{QueueForecast, StartEstimate};
+pub use bookings::{Booking, booked_duration};
+pub use forecast::{QueueForecast, StartEstimate, estimated_count};
+pub use promises::{BookingPlanner, PromiseRefusal, check_extension};
 
 #[derive(Clone, Debug)]
 pub struct QueuedRequest {
@@ -37,6 +44,7 @@ pub struct QueuedRequest {
     pub not_before: WallTime,
     /// The request's owner keeps a device beyond its time.
     pub is_owner_overdue: bool,
+    pub booking: Option<Booking>,
 }
 
 /// A partition that has devices. A [`GpuCapacity`] refers to it by its index in [`SchedulerInput::holds`].
@@ -54,6 +62,8 @@ pub struct AllocatedPartition {
 pub struct SchedulerInput {
     pub now: WallTime,
     pub grace: Duration,
+    /// Room is to be free this long before a booking starts, which leaves time to stop a guest and make the devices.
+    pub handover: Duration,
     pub quota: UserQuota,
     pub gpus: Vec<GpuCapacity>,
     pub holds: Vec<AllocatedPartition>,
@@ -74,6 +84,9 @@ pub enum WaitReason {
     Room,
     Quota,
     OverdueHold,
+    BookedTime,
+    /// The booking has lost its room, and there is no other for its time.
+    BookedRoomLost,
 }
 
 /// The requests that still wait after a pass, in order.
@@ -93,9 +106,16 @@ pub fn schedule_at_most(
     max_starts: usize,
 ) -> (SchedulerDecision, RemainingQueue) {
     let mut queue = std::mem::take(&mut input.queue);
+    let mut bookings: Vec<QueuedRequest> = queue
+        .extract_if(.., |request| request.booking.is_some())
+        .collect();
+    bookings.sort_by_key(|request| request.id);
     queue.sort_by_key(|request| (Reverse(request.priority), request.id));
     let mut pass = SchedulerPass::new(input);
-    let mut decision = SchedulerDecision::default();
+    let mut decision = SchedulerDecision {
+        starts: pass.keep_bookings(&bookings, max_starts),
+        eviction: None,
+    };
     let mut still_waiting = Vec::new();
     for request in queue {
         if decision.starts.len() == max_starts {
@@ -132,7 +152,12 @@ impl RemainingQueue {
     /// Gives the id of the head of the queue, and the time that it is promised.
     pub fn promised_start(&self) -> Option<(u64, WallTime)> {
         let reservation = self.pass.reservation.as_ref()?;
-        Some((reservation.id, reservation.at_start.now))
+        Some((reservation.request.id, reservation.at_start.now))
+    }
+
+    /// Gives the id and the estimate of each booking that has not started.
+    pub fn booking_estimates(&self) -> impl Iterator<Item = (u64, StartEstimate)> {
+        self.pass.booking_estimates.iter().copied()
     }
 
     /// Gives the ids of the requests that wait, in order, and what each waits for.
@@ -151,7 +176,7 @@ impl RemainingQueue {
 #[derive(Debug, PartialEq)]
 pub enum PlacementRefusal {
     NoRoom,
-    /// There is room, but taking it would delay the head of the queue.
+    /// There is room, but taking it would delay the head of the queue or a booking.
     ReservedForHead,
 }
 
@@ -167,19 +192,20 @@ pub fn place_beside_queue(
         PlacementRefusal::NoRoom
     };
     let (_, queue) = schedule(input);
-    queue
-        .pass
-        .find_placements(owner, demand, None)
+    let pass = queue.pass;
+    let leaves_quota = |placements: &Vec<DevicePlacement>| {
+        let amount = pass.quota_amount(placements);
+        pass.calendar
+            .leaves_quota(&pass.input.holds, owner, amount, pass.period_until(None))
+    };
+    pass.find_placements(owner, demand, None)
+        .filter(leaves_quota)
         .ok_or(refusal)
 }
 
 /// The room that is reserved for the head of the queue.
 struct QueueHeadReservation {
-    id: u64,
-    priority: u32,
-    owner: Arc<str>,
-    quota_amount: (u32, u64),
-    demand: DeviceDemand,
+    request: QueuedRequest,
     placements: Vec<DevicePlacement>,
     /// This is the pool at the time when the head is to start.
     at_start: PoolCapacityTimeline,
@@ -199,9 +225,11 @@ struct SchedulerPass {
     lasting_gpus: Vec<GpuCapacity>,
     quota_usage: QuotaUsage,
     reservation: Option<QueueHeadReservation>,
+    calendar: BookingCalendar,
+    booking_estimates: Vec<(u64, StartEstimate)>,
     /// These demands have found no place since the last start, each with whether it would last beyond the head's
-    /// reserved start. A long queue has few different ones.
-    unplaced: BTreeSet<(DeviceDemand, bool)>,
+    /// reserved start, and with its duration if there are bookings. A long queue has few different ones.
+    unplaced: BTreeSet<(DeviceDemand, bool, Option<Duration>)>,
     /// These demands would find no room even if every hold with an end were over.
     unsatisfiable: BTreeSet<DeviceDemand>,
 }
@@ -223,6 +251,8 @@ impl SchedulerPass {
             quota_usage.add(&hold.owner, hold.frees_at, hold.quota_amount);
         }
         Self {
+            calendar: BookingCalendar::new(&input),
+            booking_estimates: Vec::new(),
             input,
             lasting_gpus,
             quota_usage,
@@ -237,27 +267,58 @@ impl SchedulerPass {
         start + request.duration + self.input.grace
     }
 
+    /// Gives the time from now until `end`, or for ever.
+    fn period_until(&self, end: Option<WallTime>) -> Period {
+        let now = self.input.now;
+        Period {
+            from: now,
+            until: end.unwrap_or(now + Duration::MAX),
+        }
+    }
+
+    /// Finds placements that are free now, and that leave the bookings their room.
+    fn place_now(
+        &self,
+        demand: &DeviceDemand,
+        end: Option<WallTime>,
+        is_allowed: &dyn Fn(&DevicePlacement) -> bool,
+    ) -> Option<Vec<DevicePlacement>> {
+        let pool = PoolOccupancy {
+            gpus: &self.input.gpus,
+            frees_at: &|hold_index| self.input.holds[hold_index].frees_at,
+        };
+        self.calendar
+            .place(pool, demand, self.period_until(end), is_allowed)
+    }
+
     /// Decides whether a request starts or waits. A request that no amount of room would start gets no reservation.
     fn decide_turn(&mut self, request: &QueuedRequest) -> RequestSchedulingOutcome {
         let now = self.input.now;
         if request.is_owner_overdue {
             return RequestSchedulingOutcome::Waits(WaitReason::OverdueHold);
         }
+        let end = self.free_time(request, now);
         if !self
             .quota_usage
             .allows(&request.owner, request.quota_amount)
+            || !self.calendar.leaves_quota(
+                &self.input.holds,
+                &request.owner,
+                request.quota_amount,
+                self.period_until(Some(end)),
+            )
         {
             return RequestSchedulingOutcome::Waits(WaitReason::Quota);
         }
         if request.not_before > now || self.unsatisfiable.contains(&request.demand) {
             return RequestSchedulingOutcome::Waits(WaitReason::Room);
         }
-        let end = self.free_time(request, now);
         let overlaps_head = self
             .reservation
             .as_ref()
             .is_some_and(|reservation| end > reservation.at_start.now);
-        let attempt = (request.demand.clone(), overlaps_head);
+        let duration = (!self.calendar.is_empty()).then_some(request.duration);
+        let attempt = (request.demand.clone(), overlaps_head, duration);
         if !self.unplaced.contains(&attempt) {
             if let Some(placements) =
                 self.find_placements(&request.owner, &request.demand, Some(end))
@@ -268,7 +329,7 @@ impl SchedulerPass {
             let is_of_head = self
                 .reservation
                 .as_ref()
-                .is_some_and(|reservation| reservation.owner == request.owner);
+                .is_some_and(|reservation| reservation.request.owner == request.owner);
             if !is_of_head
                 || !self.quota_usage.is_limited()
                 || !capacity::fits(&self.input.gpus, &request.demand)
@@ -289,10 +350,13 @@ impl SchedulerPass {
         let end = self.free_time(request, self.input.now);
         let hold_index = Some(self.input.holds.len());
         capacity::occupy(&mut self.input.gpus, hold_index, placements);
-        if let Some(reservation) = &mut self.reservation
-            && end > reservation.at_start.now
-        {
-            capacity::occupy(&mut reservation.at_start.gpus, hold_index, placements);
+        if let Some(reservation) = &mut self.reservation {
+            let overlapping = if end > reservation.at_start.now {
+                placements
+            } else {
+                &[]
+            };
+            reservation.at_start.add_hold(overlapping, Some(end));
         }
         self.input.holds.push(AllocatedPartition {
             owner: request.owner.clone(),
@@ -313,20 +377,27 @@ impl SchedulerPass {
         end: Option<WallTime>,
     ) -> Option<Vec<DevicePlacement>> {
         let gpus = &self.input.gpus;
-        let best = capacity::place(gpus, demand, &|_| true)?;
+        let best = self.place_now(demand, end, &|_| true)?;
         let Some(reservation) = &self.reservation else {
             return Some(best);
         };
-        if *reservation.owner == *owner && !self.leaves_quota_for_head(reservation, &best) {
+        if *reservation.request.owner == *owner && !self.leaves_quota_for_head(reservation, &best) {
             return None;
         }
         if end.is_some_and(|end| end <= reservation.at_start.now) {
             return Some(best);
         }
         let leaves_room_for_head = |placements: &Vec<DevicePlacement>| {
-            let mut trial = reservation.at_start.gpus.clone();
-            capacity::occupy(&mut trial, None, placements);
-            capacity::fits(&trial, &reservation.demand)
+            let head = &reservation.request;
+            if self.calendar.is_empty() {
+                let mut trial = reservation.at_start.gpus.clone();
+                capacity::occupy(&mut trial, None, placements);
+                return capacity::fits(&trial, &head.demand);
+            }
+            let mut trial = reservation.at_start.clone();
+            trial.add_hold(placements, end);
+            let until = self.free_time(head, trial.now);
+            trial.place(&self.calendar, &head.demand, until).is_some()
         };
         if leaves_room_for_head(&best) {
             return Some(best);
@@ -337,7 +408,15 @@ impl SchedulerPass {
                 .iter()
                 .all(|reserved| !capacity::conflict(gpus, placement, reserved))
         };
-        capacity::place(gpus, demand, &avoids_reserved).filter(leaves_room_for_head)
+        self.place_now(demand, end, &avoids_reserved)
+            .filter(leaves_room_for_head)
+    }
+
+    fn quota_amount(&self, placements: &[DevicePlacement]) -> (u32, u64) {
+        let mib = |placement: &DevicePlacement| {
+            self.input.gpus[placement.gpu_index].placeable.types[placement.type_index].memory_mib
+        };
+        (placements.len() as u32, placements.iter().map(mib).sum())
     }
 
     /// Says whether the head stays within its quota if its owner gets these placements. A head that its owner's own
@@ -347,18 +426,12 @@ impl SchedulerPass {
         reservation: &QueueHeadReservation,
         placements: &[DevicePlacement],
     ) -> bool {
-        let mib: u64 = placements
-            .iter()
-            .map(|placement| {
-                self.input.gpus[placement.gpu_index].placeable.types[placement.type_index]
-                    .memory_mib
-            })
-            .sum();
+        let (devices, mib) = self.quota_amount(placements);
         let both = (
-            reservation.quota_amount.0 + placements.len() as u32,
-            reservation.quota_amount.1 + mib,
+            reservation.request.quota_amount.0 + devices,
+            reservation.request.quota_amount.1 + mib,
         );
-        self.quota_usage.allows(&reservation.owner, both)
+        self.quota_usage.allows(&reservation.request.owner, both)
     }
 
     /// Makes the reservation for the head, and gives the ids of the requests that it evicts.
@@ -367,6 +440,7 @@ impl SchedulerPass {
         let mut evicted = Vec::new();
         if head.may_evict
             && let Some(victims) = evict::victims(&self.input, head, soonest)
+            && self.would_start_after(&victims, head, soonest)
         {
             for victim in victims {
                 let hold = &mut self.input.holds[victim];
@@ -378,16 +452,30 @@ impl SchedulerPass {
         }
         let mut at_start = PoolCapacityTimeline::of(&self.input);
         self.reservation = at_start
-            .wait_for(&head.demand)
+            .wait_for(self, head)
             .map(|placements| QueueHeadReservation {
-                id: head.id,
-                priority: head.priority,
-                owner: head.owner.clone(),
-                quota_amount: head.quota_amount,
-                demand: head.demand.clone(),
+                request: head.clone(),
                 placements,
                 at_start,
             });
         evicted
+    }
+
+    /// Says whether an eviction would start the head. It would not if a booking has the room that it makes.
+    fn would_start_after(
+        &self,
+        victims: &[usize],
+        head: &QueuedRequest,
+        soonest: WallTime,
+    ) -> bool {
+        if self.calendar.is_empty() {
+            return true;
+        }
+        let mut timeline = PoolCapacityTimeline::of(&self.input);
+        release_holds(&mut timeline.gpus, |hold_index| {
+            victims.contains(&hold_index)
+        });
+        timeline.advance_to(soonest);
+        timeline.wait_for(self, head).is_some() && timeline.now <= soonest + self.input.grace
     }
 }

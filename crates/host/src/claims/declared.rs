@@ -65,6 +65,7 @@ fn parse_claims(text: &str) -> io::Result<Vec<Claim>> {
             name: truncate_name(&declared.name),
             uuid: None,
             running: false,
+            platform: None,
         };
         Ok(Claim::new(guest, ClaimOrigin::Definition, devices))
     };

@@ -3,7 +3,7 @@
 use std::io;
 
 use roxmltree::{Document, Node};
-use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, PciAddress};
+use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, GuestPlatform, PciAddress};
 
 use super::{ClaimFileReader, qemu, truncate_name, xml_bounds};
 
@@ -47,6 +47,7 @@ pub fn parse_domain(xml: &str, files: &mut ClaimFileReader) -> io::Result<Claim>
         name: truncate_name(text(domain, "name").unwrap_or("?")),
         uuid: uuid(domain),
         running,
+        platform: Some(platform(domain)),
     };
     Ok(Claim::new(
         guest,
@@ -70,6 +71,7 @@ pub fn parse_snapshot(
         name: guest.to_owned(),
         uuid: child(root, "domain").and_then(uuid),
         running: false,
+        platform: Some(GuestPlatform::Libvirt),
     };
     let origin = ClaimOrigin::Snapshot(truncate_name(text(root, "name").unwrap_or("?")));
     let mut claim = Claim::new(guest, origin, Vec::new());
@@ -103,6 +105,33 @@ fn text<'a>(node: Node<'a, 'a>, name: &'a str) -> Option<&'a str> {
 
 fn uuid(domain: Node<'_, '_>) -> Option<uuid::Uuid> {
     text(domain, "uuid")?.trim().parse().ok()
+}
+
+/// Nova names the instance and its owner in the domain's metadata. The namespace ends in a version.
+fn platform(domain: Node<'_, '_>) -> GuestPlatform {
+    let is_of_nova = |node: &Node<'_, '_>| {
+        let namespace = node.tag_name().namespace().unwrap_or_default();
+        namespace.starts_with("http://openstack.org/xmlns/libvirt/nova/")
+    };
+    let mut instances =
+        children(domain, "metadata").flat_map(|metadata| children(metadata, "instance"));
+    let Some(instance) = instances.find(is_of_nova) else {
+        return GuestPlatform::Libvirt;
+    };
+    let project = child(instance, "owner").and_then(|owner| child(owner, "project"));
+    let project_id = project
+        .and_then(|project| project.attribute("uuid"))
+        .unwrap_or("?");
+    let name = text(instance, "name").or(text(domain, "name"));
+    GuestPlatform::Nova {
+        instance: truncate_name(name.unwrap_or("?")),
+        project: truncate_name(
+            project
+                .and_then(|project| project.text())
+                .unwrap_or(project_id),
+        ),
+        project_id: truncate_name(project_id),
+    }
 }
 
 fn devices(domain: Node<'_, '_>, files: &mut ClaimFileReader) -> io::Result<Vec<DeviceRef>> {

@@ -12,6 +12,7 @@ use crate::Host;
 use crate::proxmox::mappings::{MapLine, parse_mappings};
 use crate::proxmox::vm_config::{HostPciEntry, ProxmoxVmConfig, VmConfigSection, mdev_uuid};
 use crate::proxmox::{MAPPINGS, MAX_FILE_BYTES, ProxmoxPciPath, VM_CONFIGS, node_name, vmid_of};
+use vgpuctl_core::model::GuestPlatform;
 
 /// Every Proxmox VE node has this program.
 const QM: &str = "/usr/sbin/qm";
@@ -99,6 +100,7 @@ impl ProxmoxVm<'_> {
             name: truncate_name(&config.guest_name(self.vmid)),
             uuid: config.live.uuid,
             running: false,
+            platform: Some(GuestPlatform::Proxmox { vmid: self.vmid }),
         };
         let own_origin = if config.live.is_template {
             ClaimOrigin::Template

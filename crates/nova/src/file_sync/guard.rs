@@ -29,12 +29,10 @@ pub struct NovaConfSafetyCheck<'a> {
 
 /// Says, for a message, which guests have a device, or why that is not known.
 fn describe_users(device_use: &DeviceUse) -> String {
-    device_use.busy_reason.clone().unwrap_or_else(|| {
-        format!(
-            "guest {} has it",
-            comma_separated(device_use.guests.iter().map(|guest| &guest.name))
-        )
-    })
+    device_use
+        .busy_reason
+        .clone()
+        .unwrap_or_else(|| format!("guest {} has it", comma_separated(&device_use.guests)))
 }
 
 impl NovaConfSafetyCheck<'_> {

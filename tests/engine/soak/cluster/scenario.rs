@@ -444,6 +444,8 @@ impl ClusterHarness {
                     requirements: requirements(size, memory_gb),
                     scheduling: RequestSchedulingOptions {
                         namespace: None,
+                        guest: None,
+                        start_at: None,
                         priority,
                         duration: Duration::from_secs(seconds),
                         idle_timeout: None,

@@ -241,6 +241,8 @@ impl<'a> SharePlacer<'a> {
             .all(|capacity| capacity.address != address || capacity.is_closed);
         if is_closed {
             Err(no_room(address, "it is cordoned, or has failed"))
+        } else if self.inventory.is_booked(address) {
+            Err(no_room(address, "a request has booked it"))
         } else {
             Ok(gpu)
         }

@@ -90,6 +90,7 @@ impl PoolState {
             wants_all,
         ));
         rows.extend(tracked_rows("share-name", &self.share_names, wants_all));
+        rows.extend(tracked_rows("usage", &self.usage, wants_all));
         if old.is_none_or(|old| old.recovery != self.recovery) {
             rows.push(row("recovery", "", self.recovery.as_ref()));
         }
@@ -107,6 +108,7 @@ impl PoolState {
         self.templates.forget_changes();
         self.idempotency_records.table.forget_changes();
         self.share_names.forget_changes();
+        self.usage.forget_changes();
     }
 
     /// Adds the entry in a row. The result is `None` if the row cannot be read.
@@ -131,6 +133,7 @@ impl PoolState {
             "receipt" => self.idempotency_records.insert(parse(entry)?),
             "share-name" => self.share_names.insert(key.parse().ok()?, parse(entry)?),
             "share-settings" => _ = self.share_settings.insert(key.parse().ok()?, parse(entry)?),
+            "usage" => self.usage.insert(key.parse().ok()?, parse(entry)?),
             "recovery" => self.recovery = Some(parse(entry)?),
             CLOCK => self.clock = parse(entry)?,
             COUNTERS => self.counters = parse(entry)?,
