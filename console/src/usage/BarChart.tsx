@@ -29,7 +29,7 @@ export function BarChart({ description, labels, series, height, isPercent }: Bar
   const labelEvery = Math.ceil(PIXELS_PER_LABEL / Math.max(1, x.step()));
   const unit = isPercent ? "%" : "";
   return (
-    <div ref={ref} class="chart">
+    <div ref={ref} class={isPercent ? "chart percent" : "chart"}>
       <svg width="100%" height={height} role="img" aria-label={description}>
         {y.ticks(isPercent ? 2 : 4).map((tick) => (
           <g key={tick} transform={`translate(0 ${y(tick)})`}>
