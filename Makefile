@@ -1,11 +1,12 @@
 BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 STORE_PACKAGES = curl openssl util-linux
 NODE_PACKAGES = runc containernetworking-plugins busybox-static iproute2 uidmap
+CONSOLE_PACKAGES = chromium uidmap
 HOST_TEST_PACKAGES = curl git mdevctl mount util-linux bsdutils
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo demo-cluster demo-kubernetes test test-packages test-tools test-host test-api test-cluster test-kubernetes test-cuda test-gpu test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages image
+.PHONY: console console-picture demo demo-cluster demo-kubernetes test test-packages test-tools test-host test-api test-cluster test-console test-kubernetes test-cuda test-gpu test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages image
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
@@ -19,15 +20,30 @@ demo-kubernetes:
 	@scripts/need.sh $(BUILD_PACKAGES) $(STORE_PACKAGES)
 	scripts/demo-kubernetes.sh
 
-test: test-host test-api test-cluster test-cuda test-nova
+# Only the console's own targets, `lint` and `bench` need Node. Cargo takes the committed console/dist.
+CONSOLE_TOOLS = console/node_modules/.package-lock.json
+$(CONSOLE_TOOLS): console/package.json console/package-lock.json
+	@command -v npm >/dev/null || scripts/need.sh nodejs npm
+	cd console && npm ci --ignore-scripts
+
+console: $(CONSOLE_TOOLS)
+	cd console && npm run --silent types && npm run --silent format && npm run --silent build
+
+console-picture: console
+	@scripts/need.sh $(BUILD_PACKAGES) $(STORE_PACKAGES) $(CONSOLE_PACKAGES) fonts-inter
+	scripts/cluster-store.sh install target/cluster
+	cargo build --locked
+	cd console && npm run --silent picture
+
+test: test-host test-api test-cluster test-console test-cuda test-nova
 	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-kubernetes test-ansible test-vm; \
 	else printf '\n***** THE KUBERNETES, ANSIBLE AND VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
 # Each target fetches what it needs. `.ci/run` calls these two first, so that the fetching overlaps the build.
 test-packages:
-	@scripts/need.sh $(BUILD_PACKAGES) $(HOST_TEST_PACKAGES) $(STORE_PACKAGES) $(NODE_PACKAGES) $(VM_PACKAGES) python3-venv rpm shellcheck
+	@scripts/need.sh $(BUILD_PACKAGES) $(HOST_TEST_PACKAGES) $(STORE_PACKAGES) $(NODE_PACKAGES) $(CONSOLE_PACKAGES) $(VM_PACKAGES) python3-venv rpm shellcheck
 
-test-tools:
+test-tools: $(CONSOLE_TOOLS)
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	scripts/venv.sh target/ansible/venv tests/ansible/requirements.txt
 	scripts/venv.sh target/api/venv tests/api/requirements.txt
@@ -59,6 +75,12 @@ test-cluster:
 	scripts/venv.sh target/cluster/venv tests/cluster/requirements.txt
 	cargo test --locked --workspace --test cluster -- $(ONLY)
 	$(if $(ONLY),,scripts/demo-cluster.sh)
+
+test-console: $(CONSOLE_TOOLS)
+	@scripts/need.sh $(BUILD_PACKAGES) $(STORE_PACKAGES) $(CONSOLE_PACKAGES)
+	scripts/cluster-store.sh install target/cluster
+	cargo build --locked
+	cd console && npm test --silent -- $(if $(ONLY),--grep '$(ONLY)')
 
 # Cargo starts the tests, and the benchmark, beside a kubelet.
 BESIDE_KUBELET = --config 'target."cfg(unix)".runner = ["scripts/kubernetes-node.sh", "run", "target/cluster"]'
@@ -98,7 +120,7 @@ test-vm:
 	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES)
 	cargo test --locked --workspace --test vm -- $(ONLY)
 
-lint:
+lint: $(CONSOLE_TOOLS)
 	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck python3-venv
 	cargo fmt --all --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
@@ -109,14 +131,15 @@ lint:
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
 	tests/ansible/lint.sh
+	cd console && npm run --silent lint
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
 # The benchmarks start the release binary, so they can share the tests' build themselves. They time the
 # planner and the scheduler in their own process, so that crate is optimised as in a release.
 CORE_PROFILE = profile.dev.package.vgpuctl-core
-bench:
+bench: $(CONSOLE_TOOLS)
 	@tests/vm/check-host.sh
-	@scripts/need.sh $(BUILD_PACKAGES) $(STORE_PACKAGES) $(VM_PACKAGES) python3-venv time
+	@scripts/need.sh $(BUILD_PACKAGES) $(STORE_PACKAGES) $(CONSOLE_PACKAGES) $(VM_PACKAGES) python3-venv time
 	scripts/kubernetes-node.sh install target/cluster
 	tests/cuda/build.sh target/cuda
 	cargo build --locked --release
