@@ -11,6 +11,7 @@ pub enum MeasurementUnit {
     /// The figure is a difference of two percentages.
     Points,
     Nanoseconds,
+    Count,
 }
 
 /// The bound on the ratio of two measurements. The bound is `None` if the ratio is only reported.
@@ -61,6 +62,7 @@ impl MeasurementUnit {
             Self::Percent => format!("{value:.3}%"),
             Self::Points => format!("{value:.1} points"),
             Self::Nanoseconds => format!("{value:.1} ns"),
+            Self::Count => format!("{value:.0}"),
         }
     }
 }

@@ -3,6 +3,7 @@
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
+mod console;
 mod stand_in;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/cluster/store.rs"]
@@ -11,7 +12,7 @@ mod store;
 #[path = "../table.rs"]
 mod table;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,11 @@ use vgpuctl_cluster::objects::{ClusterRequest, HostReport, ObjectKind};
 use vgpuctl_cluster::store::{ClusterStore, ObjectFilter, StoredObject};
 use vgpuctl_core::paths::HostRoot;
 
-const BINARY: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/vgpuctl");
+/// `VGPUCTL_BENCH_BINARY` names another program than the release build, by its absolute path.
+const BINARY: &str = match option_env!("VGPUCTL_BENCH_BINARY") {
+    Some(path) => path,
+    None => concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/vgpuctl"),
+};
 const QUEUED_PER_HOST: usize = 20;
 const PROBES: usize = 200;
 const CONFIG: &str = "[cluster]\nname = 'lab'\nkubeconfig = '/etc/vgpuctl/kubeconfig'\n\
@@ -64,6 +69,12 @@ fn wait_until(is_done: impl Fn() -> bool) {
     }
 }
 
+fn sim_command(dir: &Path) -> Command {
+    let mut command = Command::new(BINARY);
+    command.arg("--sim").arg(dir);
+    command
+}
+
 struct RealDaemon {
     child: Child,
     root: HostRoot,
@@ -71,12 +82,22 @@ struct RealDaemon {
 
 impl RealDaemon {
     fn start(store: &TestStore, name: &str, model: &str, gpus: usize) -> Self {
+        Self::start_with(store, name, model, gpus, CONFIG)
+    }
+
+    fn start_with(store: &TestStore, name: &str, model: &str, gpus: usize, config: &str) -> Self {
         let dir = store.path(name);
-        let command = || {
-            let mut command = Command::new(BINARY);
-            command.arg("--sim").arg(&dir);
-            command
-        };
+        std::fs::create_dir_all(dir.join("etc/vgpuctl")).unwrap();
+        std::fs::write(
+            dir.join("etc/vgpuctl/kubeconfig"),
+            store.script("kubeconfig", &["lab", name]),
+        )
+        .unwrap();
+        Self::start_in(&dir, name, model, gpus, config)
+    }
+
+    fn start_in(dir: &Path, name: &str, model: &str, gpus: usize, config: &str) -> Self {
+        let command = || sim_command(dir);
         let gpus =
             (0..gpus).map(|index| format!("--gpu={model}@0000:{:02x}:00.0", 0x10 + index * 8));
         stdout_of(
@@ -86,19 +107,14 @@ impl RealDaemon {
                 .output()
                 .unwrap(),
         );
-        std::fs::write(dir.join("etc/vgpuctl/config.toml"), CONFIG).unwrap();
-        std::fs::write(
-            dir.join("etc/vgpuctl/kubeconfig"),
-            store.script("kubeconfig", &["lab", name]),
-        )
-        .unwrap();
+        std::fs::write(dir.join("etc/vgpuctl/config.toml"), config).unwrap();
         Self {
             child: command()
                 .arg("daemon")
                 .stderr(Stdio::null())
                 .spawn()
                 .unwrap(),
-            root: HostRoot::new(&dir),
+            root: HostRoot::new(dir),
         }
     }
 
@@ -163,9 +179,14 @@ impl Drop for RealDaemon {
     }
 }
 
-/// Has a real daemon with eight A100s report once, and takes its report out of the store.
+/// Has a real daemon with eight A100s report once.
 fn real_report(store: &TestStore) -> HostReport {
     let daemon = RealDaemon::start(store, "model", "a100-80gb", 8);
+    take_report(store, daemon)
+}
+
+/// Stops the daemon of the host `model`, and takes its report out of the store.
+fn take_report(store: &TestStore, daemon: RealDaemon) -> HostReport {
     wait_until(|| daemon.get("/v1/cluster")["hosts"][0]["free"]["lab"].is_array());
     drop(daemon);
     let spec =
@@ -225,6 +246,7 @@ async fn fill_queue(store: &ClusterStore, hosts: usize) {
             hosts: Vec::new(),
             confirmed_attempts: Vec::new(),
             ending: None,
+            extensions: Default::default(),
         };
         if writes.len() == 8 {
             writes.join_next().await.unwrap().unwrap();
@@ -357,10 +379,11 @@ fn measure(table: &mut ResultTable, hosts: usize) -> (f64, f64) {
 
 fn main() -> ExitCode {
     let mut table = ResultTable::begin();
+    // Each stand-in has connections of its own.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    console::measure(&mut table);
     if table.wants("Cluster") {
-        // Each stand-in has connections of its own.
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
         let (small_time, small_cost) = measure(&mut table, 50);
         let (large_time, large_cost) = measure(&mut table, 500);
         for (what, large, small) in [
