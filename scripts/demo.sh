@@ -1,17 +1,17 @@
 #!/bin/sh
-# Shows the main job on a simulated host. It needs no root and no GPU, and leaves nothing behind.
+# Shows the main job on a simulated host. It needs no root and no GPU, and leaves that host in target/demo.
 set -eu
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 cd "$checkout"
 
 echo "Building vgpuctl. The first build takes a few minutes." >&2
 cargo build --locked
-PATH=$(cd "${CARGO_TARGET_DIR:-target}/debug" && pwd):$PATH
+target=$(cd "${CARGO_TARGET_DIR:-target}" && pwd)
+PATH=$target/debug:$PATH
 
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-trap 'exit 130' INT TERM
-cd "$scratch"
+rm -rf "$target/demo"
+mkdir "$target/demo"
+cd "$target/demo"
 
 comment() {
     printf '\n# %s\n' "$*"
@@ -59,3 +59,11 @@ expect 0 vgpuctl --sim lab status --check
 comment "What Nova will report, and the part of nova.conf that makes it so."
 expect 0 vgpuctl --sim lab inventory
 expect 0 vgpuctl --sim lab nova config
+
+comment "The simulated host stays. To open the web console on it, run these, and follow the link:"
+cat <<END
+cd '$target/demo'
+../debug/vgpuctl --sim lab daemon 2>daemon.log &
+../debug/vgpuctl --sim lab console
+END
+comment "Ctrl-C ends the console, and \`kill \$!\` then ends the daemon."
