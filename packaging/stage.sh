@@ -23,12 +23,12 @@ install -D "$binary" "$root/usr/bin/vgpuctl"
 install -D -m 644 -t "$root/$units" systemd/vgpuctl.service systemd/vgpuctl-mps@.service systemd/vgpuctl-passthrough.service \
     systemd/vgpuctl-xgpu.service
 install -D -t "$root/$units-generators" systemd/vgpuctl-generator
-install -D -m 644 -t "$doc" README.md CHANGELOG.md
+install -D -m 644 -t "$doc" README.md CHANGELOG.md console/dist/console-licences.txt
 for dir in docs docs/guides docs/reference; do
     install -D -m 644 -t "$doc/$dir" "$dir"/*.md
 done
 install -D -m 644 -t "$doc/config" config/*.toml
-install -D -m 644 -t "$doc/docs" docs/openapi.json docs/config.schema.json
+install -D -m 644 -t "$doc/docs" docs/openapi.json docs/config.schema.json docs/console.png
 install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml \
     docs/config.schema.json docs/partitions.proto
 install -D -t "$root/usr/share/vgpuctl" packaging/pools/start-guest packaging/pools/detach-guests \
