@@ -63,7 +63,7 @@ expect 0 vgpuctl --sim lab nova config
 comment "The simulated host stays. To open the web console on it, run these, and follow the link:"
 cat <<END
 cd '$target/demo'
-../debug/vgpuctl --sim lab daemon 2>daemon.log &
+../debug/vgpuctl --sim lab daemon 2>daemon.log & sleep 2
 ../debug/vgpuctl --sim lab console
 END
 comment "Ctrl-C ends the console, and \`kill \$!\` then ends the daemon."
