@@ -65,6 +65,10 @@ impl SimHost {
     }
 
     pub(super) fn time_of_day(&self) -> SystemTime {
+        let hook = self.lock().clock_hook.clone();
+        if let Some(hook) = hook {
+            hook(self.steady_time());
+        }
         let time = self
             .simulated_time()
             .map_or_else(SystemTime::now, |time| SystemTime::UNIX_EPOCH + time);

@@ -74,11 +74,15 @@ struct SimHostRuntime {
     /// This process has this many NVML sessions open.
     nvml_clients: usize,
     call_hook: Option<BeforeSimCallHook>,
+    clock_hook: Option<SimClockHook>,
 }
 
 /// A hook that runs before every call to the simulated kernel or driver. If the hook returns true,
 /// the caller dies there.
 pub type BeforeSimCallHook = Box<dyn FnMut(&mut SimState) -> bool + Send>;
+
+/// A hook that gets the steady time whenever the time of day is read.
+pub type SimClockHook = Arc<dyn Fn(Duration) + Send + Sync>;
 
 impl SimHost {
     fn new(dir: &Path, state: SimState, storage: Option<SimStateFile>) -> Self {
@@ -88,6 +92,7 @@ impl SimHost {
             clock: Duration::ZERO,
             nvml_clients: 0,
             call_hook: None,
+            clock_hook: None,
         };
         Self(Arc::new(SharedSimHost {
             root: HostRoot::new(dir),
@@ -112,6 +117,10 @@ impl SimHost {
 
     pub fn set_call_hook(&self, hook: Option<BeforeSimCallHook>) {
         self.lock().call_hook = hook;
+    }
+
+    pub fn set_clock_hook(&self, hook: Option<SimClockHook>) {
+        self.lock().clock_hook = hook;
     }
 
     pub fn host(&self) -> Host {

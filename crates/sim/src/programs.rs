@@ -126,7 +126,7 @@ impl ProgramRunner for SimHost {
         &self,
         words: &[String],
         variables: &[(&str, String)],
-        _limit: Duration,
+        limit: Duration,
     ) -> io::Result<ProgramOutput> {
         let settings = variables
             .iter()
@@ -139,7 +139,16 @@ impl ProgramRunner for SimHost {
                 .join(" ")
         );
         tracing::info!("simulated: {line}");
-        self.succeed_after(|state| state.log_change(line))
+        let logged = self.succeed_after(|state| state.log_change(line));
+        let name = words
+            .first()
+            .and_then(|path| path.rsplit('/').next())
+            .unwrap_or_default();
+        if self.view(|state| state.hung_programs.contains(name)) {
+            self.lock().clock += limit.min(HANG_TIME);
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        logged
     }
 }
 

@@ -27,7 +27,7 @@ fn routes() -> Vec<String> {
         }
     });
     public_routes
-        .chain(["/internal/v1/apply", "/internal/v1/recheck", "/"].map(String::from))
+        .chain(["/internal/v1/apply", "/internal/v1/recheck", "/absent"].map(String::from))
         .collect()
 }
 
@@ -95,10 +95,12 @@ fn a_reader_can_change_nothing() {
         by_certificate,
     ] {
         for route in routes() {
-            assert!(
-                [200, 404, 405].contains(&reader.get(&route).status),
-                "{route}"
-            );
+            let allowed: &[u16] = if route.ends_with("/drain") {
+                &[403]
+            } else {
+                &[200, 404, 405]
+            };
+            assert!(allowed.contains(&reader.get(&route).status), "{route}");
             for method in [Method::PUT, Method::POST, Method::PATCH, Method::DELETE] {
                 assert_eq!(
                     reader.send(method, &route, BODY_OF_ANY_CHANGE).status,

@@ -26,7 +26,13 @@ fn the_promises_hold_whatever_happens() {
 
 #[test]
 fn the_promises_hold_in_pools() {
-    soak::<pools::PoolHarness>(24);
+    let counters = soak::<pools::PoolHarness>(24);
+    // `make soak` may ask for a single seed.
+    if counters["events"] >= 2000 {
+        for counter in ["bookings that started", "extensions", "checks of the usage"] {
+            assert!(counters[counter] > 10, "{counter}");
+        }
+    }
 }
 
 #[test]

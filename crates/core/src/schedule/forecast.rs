@@ -86,7 +86,7 @@ impl ForecastPoolState {
 impl RemainingQueue {
     /// Forecasts the queue, and also gives each request's id and estimate, in order. The bookings come last.
     pub fn forecast(self) -> (QueueForecast, Vec<(u64, StartEstimate)>) {
-        let head = self.promised_start().map(|(id, _)| id);
+        let head = self.promised_start();
         let Self { pass, requests } = self;
         let mut projected = ForecastPoolState {
             timeline: PoolCapacityTimeline::of(&pass.input),
@@ -101,7 +101,9 @@ impl RemainingQueue {
                     request.id,
                     StartEstimate {
                         position: Some(estimates.len() + 1),
-                        is_promised: head == Some(request.id),
+                        // A request ahead of the head may get its quota first, and then its room.
+                        is_promised: head
+                            .is_some_and(|(id, time)| id == request.id && start == Some(time)),
                         start,
                         wait_reason: *reason,
                     },

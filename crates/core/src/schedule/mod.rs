@@ -339,11 +339,34 @@ impl SchedulerPass {
         }
         if self.reservation.is_none() {
             if capacity::fits(&self.lasting_gpus, &request.demand) {
-                return RequestSchedulingOutcome::BecomesHead;
+                return if self.would_wait_for_own_booking(request) {
+                    RequestSchedulingOutcome::Waits(WaitReason::Quota)
+                } else {
+                    RequestSchedulingOutcome::BecomesHead
+                };
             }
             self.unsatisfiable.insert(request.demand.clone());
         }
         RequestSchedulingOutcome::Waits(WaitReason::Room)
+    }
+
+    /// Says whether one of its owner's bookings fills the quota before a request could be over. As the head, it would
+    /// lose its reservation then.
+    fn would_wait_for_own_booking(&self, request: &QueuedRequest) -> bool {
+        let leaves_quota = |end: Option<WallTime>| {
+            self.calendar.leaves_quota(
+                &self.input.holds,
+                &request.owner,
+                request.quota_amount,
+                self.period_until(end),
+            )
+        };
+        if leaves_quota(None) {
+            return false;
+        }
+        let mut timeline = PoolCapacityTimeline::of(&self.input);
+        timeline.wait_for(self, request).is_none()
+            || !leaves_quota(Some(self.free_time(request, timeline.now)))
     }
 
     fn start(&mut self, request: &QueuedRequest, placements: &[DevicePlacement]) {

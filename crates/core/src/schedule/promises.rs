@@ -48,25 +48,26 @@ impl QueueExpectations {
         let now = input.now;
         let (decision, mut queue) = schedule(input);
         let head = queue.promised_start();
-        queue.truncate(count);
+        let head_position = queue
+            .waiting()
+            .position(|(id, _)| head.is_some_and(|(head, _)| head == id));
+        queue.truncate(count.max(head_position.map_or(0, |position| position + 1)));
         let (forecast, estimates) = queue.forecast();
         let mut starts = BTreeMap::new();
         for (id, estimate) in estimates {
             if let Some(time) = estimate.start {
                 // A booking keeps its room while its owner is overdue.
-                let is_promised = estimate.position.is_none();
+                let is_promised =
+                    estimate.position.is_none() || head.is_some_and(|(head, _)| head == id);
                 starts.insert(id, ExpectedStart { time, is_promised });
             }
         }
         let started = decision.starts.iter().map(|(id, _)| (*id, now));
         for (id, time) in started.chain(head) {
-            starts.insert(
-                id,
-                ExpectedStart {
-                    time,
-                    is_promised: true,
-                },
-            );
+            starts.entry(id).or_insert(ExpectedStart {
+                time,
+                is_promised: true,
+            });
         }
         Self {
             pass: forecast.pass,
@@ -82,10 +83,9 @@ impl QueueExpectations {
         is_protected: impl Fn(u64) -> bool,
     ) -> Result<(), PromiseRefusal> {
         let is_delayed = |id: &u64, before: &ExpectedStart| {
-            after
-                .starts
-                .get(id)
-                .is_none_or(|later| later.time > before.time)
+            after.starts.get(id).is_none_or(|later| {
+                later.time > before.time || before.is_promised && !later.is_promised
+            })
         };
         let delayed = self
             .starts

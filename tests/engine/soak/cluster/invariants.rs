@@ -105,6 +105,17 @@ impl ClusterHarness {
                 require(request.phase != RequestState::Starting, ALL_OR_NONE, || {
                     format!("{} is still starting {request:?}", host.name)
                 })?;
+                let mut stored = self
+                    .store
+                    .requests()
+                    .filter(|stored| Some(stored.attempt) == request.attempt());
+                let is_extended = stored.all(|stored| {
+                    stored.request.phase != RequestState::Holding
+                        || stored.request.scheduling.duration <= request.scheduling.duration
+                });
+                require(is_extended, "every host follows an extension", || {
+                    format!("{}: {request:?}", host.name)
+                })?;
                 if request.phase == RequestState::Holding {
                     holding
                         .entry(request.id)

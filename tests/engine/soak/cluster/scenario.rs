@@ -48,6 +48,13 @@ pub enum ClusterEvent {
         seconds: u64,
         evicts: bool,
         requeues: bool,
+        booked_in: Option<u64>,
+        fate: u64,
+    },
+    Extend {
+        leader: usize,
+        pick: usize,
+        seconds: u64,
         fate: u64,
     },
     Release {
@@ -145,6 +152,7 @@ fn random_event(rng: &mut Rng) -> ClusterEvent {
             seconds: rng.choice([20, 200, 3000, 30_000]).unwrap(),
             evicts: rng.bool(),
             requeues: rng.bool(),
+            booked_in: (rng.u32(0..4) == 0).then(|| rng.choice([0, 40, 700]).unwrap()),
             fate,
         },
         28..34 => ClusterEvent::Release { leader, pick, fate },
@@ -167,7 +175,13 @@ fn random_event(rng: &mut Rng) -> ClusterEvent {
             obeys: rng.u32(0..4) > 0,
         },
         56..58 => ClusterEvent::DeleteGuest { host, pick },
-        58..94 => ClusterEvent::StepLeader { leader, fate },
+        58..64 => ClusterEvent::Extend {
+            leader,
+            pick,
+            seconds: rng.choice([10, 200, 3000]).unwrap(),
+            fate,
+        },
+        64..94 => ClusterEvent::StepLeader { leader, fate },
         94..118 => ClusterEvent::StepHost { host, fate },
         118..148 => ClusterEvent::Round,
         148..162 => ClusterEvent::Wait {
@@ -435,6 +449,7 @@ impl ClusterHarness {
                 seconds,
                 evicts,
                 requeues,
+                booked_in,
                 fate,
             } => {
                 let request = CompleteRequest {
@@ -445,7 +460,8 @@ impl ClusterHarness {
                     scheduling: RequestSchedulingOptions {
                         namespace: None,
                         guest: None,
-                        start_at: None,
+                        start_at: booked_in
+                            .map(|seconds| self.hosts[0].now() + Duration::from_secs(seconds)),
                         priority,
                         duration: Duration::from_secs(seconds),
                         idle_timeout: None,
@@ -462,6 +478,29 @@ impl ClusterHarness {
                 self.ask(
                     self.leader_index(leader),
                     user(by),
+                    question,
+                    &mut faults(fate),
+                );
+            }
+            ClusterEvent::Extend {
+                leader,
+                pick,
+                seconds,
+                fate,
+            } => {
+                let holding = self
+                    .store
+                    .requests()
+                    .filter(|stored| stored.request.has_devices());
+                let id = choose(holding.map(|stored| stored.request.id), pick).unwrap_or_default();
+                let question = LeaderQuestion::Extend {
+                    id,
+                    more: Duration::from_secs(seconds),
+                    key: None,
+                };
+                self.ask(
+                    self.leader_index(leader),
+                    user(ADMINISTRATOR),
                     question,
                     &mut faults(fate),
                 );

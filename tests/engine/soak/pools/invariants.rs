@@ -120,6 +120,7 @@ impl PoolHarness {
         for request in after.state.requests.values() {
             if let Some(earlier) = before.state.requests.get(&request.id) {
                 self.check_request(earlier, request, &after)?;
+                self.check_booking(earlier, request, after.time)?;
             }
         }
         for (name, earlier) in &before.state.partitions {
@@ -260,7 +261,10 @@ impl PoolHarness {
                     .get(&request.id)
                     .map(|since| after.steady_time - *since);
                 require(
-                    lasted.is_some() && lasted >= request.scheduling.idle_timeout,
+                    lasted.is_some()
+                        && lasted
+                            >= self.snapshot().context.pools[0]
+                                .idle_timeout_for(request.scheduling.idle_timeout),
                     "no missing reading counts as idle",
                     detail,
                 )
@@ -346,9 +350,13 @@ impl PoolHarness {
 
     fn check_hook(&mut self, line: &str, after: &PoolObservation) -> CheckResult {
         let id = hook_variable(line, "VGPUCTL_REQUEST").parse().unwrap();
-        if line.ends_with("/notify") {
-            self.expectations.notified.insert(id);
-            return Ok(());
+        match hook_variable(line, "VGPUCTL_EVENT") {
+            "stop" => {}
+            "ending" => {
+                self.expectations.notified.insert(id);
+                return Ok(());
+            }
+            _ => return Ok(()),
         }
         let request = after.state.requests.get(&id).unwrap();
         let ending = request.ending.as_ref().unwrap();

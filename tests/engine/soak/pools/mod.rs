@@ -2,19 +2,23 @@
 
 mod claims;
 mod fairness;
+mod guests;
 mod holds;
 mod invariants;
 mod partition_faults;
+mod promises;
 mod recovery;
 pub mod scenario;
 pub mod shares;
+mod usage;
 mod watchdog;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
 use invariants::RequestExpectations;
+use usage::UsageCount;
 use vgpuctl::daemon::engine::{DaemonEngine, ScheduledPoolController};
 use vgpuctl_agent::pool::{
     AuthenticatedUser, Partition, PoolHostContext, PoolRequest, PoolSnapshot, PoolState,
@@ -36,7 +40,10 @@ const IDLE_PERCENT: u8 = 5;
 
 /// Returns one of four users. The first three may use the pool, and the last is an administrator.
 pub fn user(number: u32) -> AuthenticatedUser {
-    let accounts = vec![LocalAccount::Group("lab".into())];
+    let accounts = vec![
+        LocalAccount::Group("lab".into()),
+        LocalAccount::User(format!("user-{number}")),
+    ];
     AuthenticatedUser {
         owner: ResourceOwner::local(number, &format!("user-{number}")),
         is_administrator: number == 3,
@@ -59,6 +66,10 @@ pub struct PoolHarness {
     engine: Option<DaemonEngine>,
     /// The pool's stop action deletes the guests that it is given.
     stop_deletes_guests: bool,
+    /// Nothing goes wrong on the host, so every promise must be kept.
+    is_calm: bool,
+    has_rebooted: bool,
+    usage_count: Arc<Mutex<UsageCount>>,
     expectations: RequestExpectations,
     trace: ScenarioTrace,
     /// These are the stored files as they were at the last damage.
@@ -77,6 +88,9 @@ impl PoolHarness {
         let shared_state = Arc::new(SharedPoolState::new(rig.host.clone()));
 
         Self {
+            usage_count: UsageCount::follow(&rig),
+            is_calm: false,
+            has_rebooted: false,
             rig,
             gpus,
             environment,
@@ -146,7 +160,10 @@ impl PoolHarness {
         let config = source.load();
         let known = self.shared_state.snapshot().map(|snapshot| snapshot.state);
         assert_eq!(config.problems, []);
+        // This reading of the clock counts the last change of the daemon that has gone.
+        self.shared_state.now();
         self.shared_state = Arc::new(SharedPoolState::new(host.clone()));
+        self.usage_count.lock().unwrap().shared_state = Arc::downgrade(&self.shared_state);
         let pools = ScheduledPoolController::new(self.shared_state.clone(), Arc::new(|| {}));
         self.engine = Some(
             DaemonEngine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap(),
@@ -172,6 +189,7 @@ impl PoolHarness {
     }
 
     fn boot(&mut self, fault: Option<BootFault>) -> CheckResult {
+        self.has_rebooted = true;
         self.rig.sim.reboot().unwrap();
         self.rig.edit_sim(|state| {
             if let Some(fault) = fault {
@@ -185,6 +203,7 @@ impl PoolHarness {
     fn wait(&mut self, seconds: u64) -> CheckResult {
         let mut left = Duration::from_secs(seconds);
         let mut runs = 0;
+        let mut hung_runs = 0;
         loop {
             let to_repair = self.engine().time_to_next_run();
             let to_pools = self.engine().time_to_next_pool_pass();
@@ -202,6 +221,7 @@ impl PoolHarness {
             if runs > 200 {
                 return violated("the daemon rests", format!("{:?}", self.snapshot().state));
             }
+            let began = self.rig.sim.now();
             self.run(|engine| {
                 if engine.time_to_next_run().is_none() {
                     engine.repair(None, None)
@@ -209,6 +229,11 @@ impl PoolHarness {
                     engine.reconcile_pools()
                 }
             })?;
+            // A simulated hang takes longer than any of the daemon's pauses, so the next try is due as soon as it ends.
+            hung_runs += u32::from(self.rig.sim.now() - began > Duration::from_secs(3600));
+            if hung_runs > 20 && runs > 20 {
+                return Ok(());
+            }
         }
     }
 

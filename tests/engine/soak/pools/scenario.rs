@@ -33,6 +33,7 @@ pub struct PoolSetup {
     driver: (SimDriverInterface, DriverBranch),
     pool_keys: String,
     stop_deletes_guests: bool,
+    is_calm: bool,
 }
 
 /// One step of a scenario about pools.
@@ -47,6 +48,18 @@ pub enum PoolEvent {
         idle_seconds: Option<u64>,
         evicts: bool,
         requeues: bool,
+    },
+    Book {
+        by: u32,
+        type_index: usize,
+        size: u32,
+        priority: u32,
+        from_seconds: u64,
+        seconds: u64,
+    },
+    Extend {
+        pick: usize,
+        seconds: u64,
     },
     SetPriority {
         pick: usize,
@@ -201,6 +214,46 @@ fn random_event_group(rng: &mut Rng) -> Vec<PoolEvent> {
     events
 }
 
+fn random_booking_or_extension(rng: &mut Rng) -> PoolEvent {
+    if rng.u32(0..3) == 0 {
+        return PoolEvent::Extend {
+            pick: rng.usize(..1000),
+            seconds: rng.choice([10, 200, 3000]).unwrap(),
+        };
+    }
+    PoolEvent::Book {
+        by: rng.u32(0..4),
+        type_index: rng.usize(..6),
+        size: rng.choice([1, 1, 1, 2, 3]).unwrap(),
+        priority: rng.choice([1, 101, 300]).unwrap(),
+        from_seconds: rng.choice([0, 100, 500, 1000, 2500, 5000]).unwrap(),
+        seconds: rng.choice([20, 200, 3000]).unwrap(),
+    }
+}
+
+/// Generates what users do, and the passing of time.
+fn random_calm_events(rng: &mut Rng) -> Vec<PoolEvent> {
+    if rng.u32(0..5) == 0 {
+        return vec![PoolEvent::Wait {
+            seconds: rng.choice([10, 130, 400, 1500]).unwrap(),
+        }];
+    }
+    let mut events = random_event_group(rng);
+    events.retain_mut(|event| match event {
+        PoolEvent::Submit { seconds, .. } => {
+            *seconds = (*seconds).min(3000);
+            true
+        }
+        PoolEvent::SetPriority { .. }
+        | PoolEvent::Release { .. }
+        | PoolEvent::Create { .. }
+        | PoolEvent::Remove { .. }
+        | PoolEvent::Crash(Crash::Kill) => true,
+        _ => false,
+    });
+    events
+}
+
 impl ScenarioHarness for PoolHarness {
     type Setup = PoolSetup;
     type Event = PoolEvent;
@@ -228,6 +281,7 @@ impl ScenarioHarness for PoolHarness {
             driver: rng.choice(DRIVER_VARIANTS).unwrap(),
             pool_keys,
             stop_deletes_guests: rng.u32(0..4) > 0,
+            is_calm: seed % 3 == 1,
         };
         match seed % 8 {
             5 => setup.models[0] = PLAIN_VF_MODEL,
@@ -239,7 +293,13 @@ impl ScenarioHarness for PoolHarness {
             }
             _ => {}
         }
-        let mut events: Vec<PoolEvent> = std::iter::repeat_with(|| random_event_group(rng))
+        // The scheduler has a shorter path for a pool with no booking, so a third of the scenarios have none.
+        let next_events = || match seed % 3 {
+            0 | 1 if rng.u32(0..4) == 0 => vec![random_booking_or_extension(rng)],
+            1 => random_calm_events(rng),
+            _ => random_event_group(rng),
+        };
+        let mut events: Vec<PoolEvent> = std::iter::repeat_with(next_events)
             .flatten()
             .take(length - 1)
             .collect();
@@ -252,6 +312,7 @@ impl ScenarioHarness for PoolHarness {
         let rig = SimTestRig::new(&setup.models, interface, branch);
         let mut harness = Self::with_pool(rig, &setup.pool_keys);
         harness.stop_deletes_guests = setup.stop_deletes_guests;
+        harness.is_calm = setup.is_calm;
         harness
     }
 
@@ -261,6 +322,7 @@ impl ScenarioHarness for PoolHarness {
             self.trace.log.push(format!("{event:?}"));
             self.count("events");
             self.apply_event(*event)?;
+            self.check_usage()?;
         }
         Ok(())
     }
@@ -333,6 +395,33 @@ impl PoolHarness {
                     ..Default::default()
                 };
                 _ = self.submit(by, &spec);
+            }
+            PoolEvent::Book {
+                by,
+                type_index,
+                size,
+                priority,
+                from_seconds,
+                seconds,
+            } => {
+                return self.keeping_promises("bookings", |harness| {
+                    let spec = requests::RequestSpec {
+                        size: Some(size),
+                        type_name: harness.type_name(type_index),
+                        priority: Some(priority),
+                        duration: Some(Duration::from_secs(seconds)),
+                        start_at: Some(harness.after(from_seconds)),
+                        ..Default::default()
+                    };
+                    harness.submit(by, &spec).is_ok()
+                });
+            }
+            PoolEvent::Extend { pick, seconds } => {
+                let id =
+                    choose(state.requests.with_devices(), pick).map_or(0, |request| request.id);
+                return self.keeping_promises("extensions", |harness| {
+                    harness.extend(3, id, seconds).is_ok()
+                });
             }
             PoolEvent::SetPriority { pick, priority } => {
                 _ = self.edit_state(|state, context, _, _| {
@@ -459,7 +548,10 @@ impl PoolHarness {
                 self.notify_daemon()?;
                 self.rig
                     .edit_sim(|state| state.step_clock(Duration::from_secs(seconds), is_back));
-                return self.notify_daemon();
+                self.notify_daemon()?;
+                if is_back && self.has_rebooted {
+                    return self.accept_refund(Duration::from_secs(seconds));
+                }
             }
             PoolEvent::Fault(fault) => self
                 .rig
