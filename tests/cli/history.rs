@@ -132,3 +132,36 @@ fn a_run_that_was_killed_leaves_an_entry() {
         .stdout_has("unfinished")
         .stdout_has("0000:17:00.0: turn MIG mode on");
 }
+
+#[test]
+fn each_repair_says_what_has_caused_it_and_since_leaves_out_what_came_before() {
+    let host = TestHost::converged(
+        "",
+        &format!("{REFERENCE_CONFIG}[daemon]\npoll = 1\nsettle = 0\n"),
+    );
+    let _daemon = DaemonProcess::start(&host, "", CONVERGED);
+    let uuid = host.run_json("status", 0)["gpus"][1]["vgpus"][0]["uuid"].take();
+    for (damage, cause) in [
+        (
+            format!(
+                "sim write /sys/bus/mdev/devices/{}/remove 1",
+                uuid.as_str().unwrap()
+            ),
+            "a vGPU was missing",
+        ),
+        (format!("sim fault xid 119 --gpu {SLICED_GPU}"), "Xid 119"),
+        ("sim reload-driver".to_owned(), "its VFs were gone"),
+    ] {
+        let options = format!("--gpu {SLICED_GPU} --since {:.3}", jiff::Timestamp::now());
+        assert_eq!(history_entries(&host, &options), json!([]));
+        host.run_ok(&damage);
+        let is_done = |entries: &Value| entries[0]["outcome"] == "done";
+        let entries = crate::api::poll_until(|| history_entries(&host, &options), is_done);
+        assert!(
+            entries[0]["why"] == "repair" && entries[0]["cause"].as_str().unwrap().contains(cause),
+            "{entries}"
+        );
+    }
+    host.run_ok("history --since 1h")
+        .stdout_has("  because a vGPU was missing\n");
+}

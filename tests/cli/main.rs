@@ -7,6 +7,7 @@
 // A test helper may panic, because its failure should fail the test.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod accounting;
 mod adopt;
 mod api;
 mod card_models;
@@ -15,6 +16,7 @@ mod control_characters;
 mod cordon;
 mod daemon;
 mod doctor;
+mod drain;
 mod fake_root;
 mod first_steps;
 mod harness;

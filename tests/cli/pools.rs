@@ -1,5 +1,6 @@
 //! Pools, through the command line and the API of a daemon on a simulated host.
 
+mod bookings;
 mod driver;
 mod loader_cache;
 mod other_devices;

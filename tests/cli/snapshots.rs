@@ -104,6 +104,9 @@ const NOVA: SnapshotScript = SnapshotScript {
         "nova check --nova-conf host/nova.conf",
         "cordon 65:00.4",
         "uncordon 65:00.4",
+        "sim start-guest instance-0000002a --vgpu 0000:65:00.4 --project ml --instance web-1",
+        "drain 65:00.0",
+        "console",
     ],
 };
 
@@ -208,6 +211,9 @@ const POOLS: SnapshotScript = SnapshotScript {
         "partition config render",
         "partition reset render",
         "request create --memory 12GB --duration 2h --wait",
+        "request wait 1",
+        "request extend 1 --duration 30m",
+        "request create --template small --dry-run",
         "request create --template small",
         "request priority 2 low",
         "request show 2",
@@ -218,6 +224,8 @@ const POOLS: SnapshotScript = SnapshotScript {
         "pool unquarantine 17:00.0",
         "request create --size 9 --duration 1h",
         "request release 2",
+        "usage --until 2020-01-01",
+        "usage --until 2020-01-01 --by pool,gpu --csv",
         "partition remove render",
         "template delete small",
     ],
@@ -294,6 +302,7 @@ fn normalise(host: &TestHost, text: &str, has_daemon: bool) -> String {
     );
     text = replace_matches(&text, r"run-[0-9a-f]{8}(:[0-9a-f]{8})?", "run-NAME");
     text = replace_matches(&text, r"(_timestamp_seconds(\{.*\})?) .*", "$1 TIME");
+    text = replace_matches(&text, r"(vgpuctl_usage_\w+_total\{.*\}) .*", "$1 AMOUNT");
     text = text.replace(env!("CARGO_PKG_VERSION"), "VERSION");
     if !has_daemon {
         return text;

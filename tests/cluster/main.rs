@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod azure;
+mod bookings;
 mod faults;
 mod grpc;
 #[allow(dead_code, reason = "the command-line tests use the rest")]

@@ -239,7 +239,12 @@ fn a_cordoned_or_failed_gpu_is_withdrawn_and_unhealthy_and_its_pod_runs_on() {
             .unwrap()["health"]
             .clone()
     };
-    node.host.run_ok(&format!("cordon {GPU}"));
+    let drain = node.host.run_json(&format!("drain {GPU}"), 3);
+    let command = drain["users"][0]["command"].as_str().unwrap();
+    assert!(
+        command.starts_with("kubectl --namespace default delete pod "),
+        "{drain}"
+    );
     node.api.await_slices(0);
     assert_eq!(health(), "UNHEALTHY");
     node.host.run_ok(&format!("uncordon {GPU}"));

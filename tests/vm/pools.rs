@@ -137,3 +137,119 @@ fn a_hold_ends_when_the_packaged_stop_action_has_detached_its_device() {
         VGPUCTL_GUEST_UUIDS=$(virsh domuuid 'a b') VGPUCTL_DEVICES=0000:65:00.2 /usr/share/vgpuctl/detach-guests");
     assert!(!machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
 }
+
+#[test]
+fn a_queued_request_starts_its_guest_unattended_is_extended_and_expires_and_the_next_guest_starts()
+{
+    let machine = TestVm::boot();
+    machine.sh("groupadd ml; useradd --groups ml alice; useradd --groups ml bob");
+    machine.write("/usr/bin/emulator", include_str!("guest/emulator"));
+    machine.write(
+        "/etc/libvirt/qemu.conf",
+        "user = \"root\"\nsecurity_driver = \"none\"\nnamespaces = []\n",
+    );
+    machine.sh("chmod +x /usr/bin/emulator; systemctl try-restart libvirtd");
+    // One name would be an option of virsh's, if it were not kept from that.
+    for name in ["--alice vm", "bob-vm"] {
+        let domain = format!(
+            "<domain type='qemu'><name>{name}</name><memory>32768</memory><os><type>hvm</type></os>
+             <devices><emulator>/usr/bin/emulator</emulator></devices></domain>"
+        );
+        machine.write("/root/domain.xml", &domain);
+        machine.sh("virsh define /root/domain.xml");
+    }
+    machine.configure(&format!(
+        r#"{NO_POLLING}{POOL}start = ['/usr/share/vgpuctl/start-guest']
+        guests = {{ alice = ['--alice vm', 'absent'], bob = ['bob-vm'] }}
+        notify = 'echo "$VGPUCTL_OWNER $VGPUCTL_EVENT" >>/run/notices'
+        notify_at_start = true"#
+    ));
+    machine.install();
+    machine.wait_for("vgpuctl pool devices | grep A100D");
+    let create = |user: &str, options: &str| {
+        machine.vgpuctl_as(
+            user,
+            &format!("request create --size 2 --type A100D-40C {options}"),
+        )
+    };
+    let running = || machine.sh("virsh list --name");
+    let users_of = |id: u32| {
+        let request = machine
+            .run(&format!("vgpuctl request show {id} --json"))
+            .json();
+        let devices = request["devices"].as_array().unwrap().iter();
+        Vec::from_iter(
+            devices.map(|device| format!("{} {}", device["use"], device["guests"][0]["name"])),
+        )
+    };
+
+    problem(
+        &create("alice", "--duration 1h --guest bob-vm")
+            .exits(1)
+            .json(),
+        "forbidden",
+    );
+    create("alice", "--duration 1h --guest absent --wait")
+        .exits(1)
+        .prints("libvirt has no guest absent");
+    machine.sh("vgpuctl request create --size 2 --type A100D-40C --duration 1h --wait");
+    create("alice", "--duration 45s '--guest=--alice vm'")
+        .exits(0)
+        .prints("queued");
+    assert_eq!(running(), "");
+
+    machine.sh("vgpuctl request release 2");
+    machine.vgpuctl_as("alice", "request wait 3").exits(0);
+    let extended = machine
+        .vgpuctl_as("alice", "request extend 3 --duration 20s")
+        .exits(0)
+        .json();
+    assert_eq!(extended["duration_seconds"], 65);
+    assert_eq!(running(), "--alice vm");
+    assert_eq!(users_of(3), [r#""held" "--alice vm""#; 2]);
+
+    create("bob", "--duration 1h --guest bob-vm")
+        .exits(0)
+        .prints("queued");
+    problem(
+        &machine
+            .vgpuctl_as("alice", "request extend 3 --duration 1h")
+            .exits(1)
+            .json(),
+        "reserved-for-queue",
+    );
+    // This guest has no system that could shut down, so it is stopped by force.
+    machine.wait_for("vgpuctl request show 3 | grep expired");
+    machine.vgpuctl_as("bob", "request wait 4").exits(0);
+    assert_eq!(running(), "bob-vm");
+    assert_eq!(users_of(4), [r#""held" "bob-vm""#; 2]);
+    assert!(
+        !machine
+            .sh("virsh dumpxml --domain='--alice vm'")
+            .contains("hostdev")
+    );
+    machine.wait_for("grep 'bob started' /run/notices");
+    assert_eq!(
+        machine.sh("cat /run/notices"),
+        "alice ending\nroot started\nalice started\nalice ending\nbob started"
+    );
+
+    let usage = machine.vgpuctl_as("alice", "usage").exits(0).json();
+    let rows = usage["rows"].as_array().unwrap();
+    let own = rows.iter().find(|row| row["user"] == "alice").unwrap();
+    assert!(
+        rows.len() == 2 && own["device_seconds"].as_f64().unwrap() > 130.0,
+        "{usage}"
+    );
+
+    // The commands that `drain` prints free the GPU.
+    let gpu = machine.run("vgpuctl request show 4 --json").json()["devices"][0]["gpu"].take();
+    let drain = machine
+        .run(&format!("vgpuctl drain {gpu} --json"))
+        .exits(3)
+        .json();
+    machine.sh(drain["users"][1]["command"].as_str().unwrap());
+    machine.sh("virsh destroy bob-vm");
+    machine.sh(drain["users"][0]["command"].as_str().unwrap());
+    machine.sh(&format!("vgpuctl drain {gpu} --wait"));
+}

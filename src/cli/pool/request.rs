@@ -435,5 +435,7 @@ fn show(request: &RequestResource, failure: Option<Problem>) -> VerbOutput {
             .iter()
             .map(|problem| format_problem(problem, "  ")),
     );
-    VerbOutput::new(json!(request), text, failure.into_iter().collect())
+    let mut document = json!(request);
+    document["problems"] = json!(Vec::from_iter(request.problems.iter().chain(&failure)));
+    VerbOutput::new(document, text, failure.into_iter().collect())
 }

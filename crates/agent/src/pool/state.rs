@@ -540,11 +540,6 @@ impl PoolState {
         self.counters.stored_intervals = self.counters.stored_intervals.max(count);
     }
 
-    /// Gives the time of the last change.
-    pub(crate) fn changed_at(&self) -> WallTime {
-        self.counters.time
-    }
-
     /// Says whether the controller has nothing to reconcile.
     pub(super) fn has_no_work(&self) -> bool {
         self.partitions.is_empty() && self.requests.count_open() == 0 && self.recovery.is_none()

@@ -43,8 +43,10 @@ pub struct UsageRecorder {
     load_totals: UsageSums,
     /// These are the totals of the database, once it has been read.
     stored_totals: Option<UsageSums>,
-    /// The guests have been watched since the daemon's start.
+    /// The guests have been observed since the daemon's start.
     has_seen_guests: bool,
+    /// An earlier run of the daemon has last saved at this time.
+    earlier_save: Option<WallTime>,
     /// These two are uptimes.
     last_save: Option<Duration>,
     last_check: Option<Duration>,
@@ -85,6 +87,7 @@ impl UsageRecorder {
             load_totals: UsageSums::default(),
             stored_totals: None,
             has_seen_guests: false,
+            earlier_save: None,
             last_save: None,
             last_check: None,
             needs_readings: false,
@@ -122,6 +125,15 @@ impl UsageRecorder {
         }
     }
 
+    /// This is first called before this run's first save.
+    fn earlier_save(&mut self) -> WallTime {
+        let root = &self.shared_state.host.root;
+        *self.earlier_save.get_or_insert_with(|| {
+            let saved = store::read(root, |connection, _| store::last_saved(connection));
+            saved.ok().flatten().unwrap_or_default()
+        })
+    }
+
     fn follow_guests(&mut self, report: &ReconcileReport) {
         let Some(state) = self.state() else { return };
         let changes = GuestChanges::find(&state, report);
@@ -130,16 +142,7 @@ impl UsageRecorder {
             return;
         }
         // A guest that has left while no daemon ran is not charged for that time.
-        let last_seen = (!has_watched).then(|| {
-            let saved = store::read(&self.shared_state.host.root, |connection, _| {
-                store::last_saved(connection)
-            });
-            saved
-                .ok()
-                .flatten()
-                .unwrap_or_default()
-                .max(state.changed_at())
-        });
+        let last_seen = (!has_watched).then(|| self.earlier_save());
         let changed = self
             .shared_state
             .change_usage(|state, now| changes.apply(state, last_seen.unwrap_or(now), now));
@@ -192,6 +195,9 @@ impl UsageRecorder {
         let uptime = self.shared_state.host.kernel.uptime();
         let now = self.shared_state.now();
         self.last_save = Some(uptime);
+        if !self.has_seen_guests {
+            self.earlier_save();
+        }
         let ended: Vec<&UsageInterval> = state
             .usage
             .values()
