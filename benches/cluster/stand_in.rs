@@ -126,10 +126,7 @@ pub async fn run(store: ClusterStore, name: String, empty: HostReport, delay: Du
                     time: now(),
                     ..report.clone()
                 };
-                let Ok(written) = store
-                    .put(ObjectKind::GpuHost, &name, version, &current)
-                    .await
-                else {
+                let Ok(written) = store.put_report(&name, version, &current).await else {
                     let stored = store.get::<HostReport>(ObjectKind::GpuHost, &name).await;
                     version = stored.ok().flatten().map(|stored| stored.version);
                     continue;

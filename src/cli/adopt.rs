@@ -6,7 +6,6 @@ use vgpuctl_agent::reconcile::{self, ReconcileReport};
 use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::owners;
 use vgpuctl_import::adopt::{AdoptNovaOptions, AdoptionPlan, hand_back};
-use vgpuctl_nova::classes_in_use;
 
 use super::VerbContext;
 use super::args::{AdoptOptions, GpuSelectionOptions};
@@ -26,56 +25,12 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
     }
     let host = &context.host;
     let (config, report) = context.observe();
-    let settings = config.settings.nova.clone().unwrap_or_default();
     let nova = AdoptNovaOptions {
         files: options.nova_conf,
-        release: options.nova_release.or(settings.release),
+        release: options.nova_release,
     };
-    let mut takeover = AdoptionPlan::plan(host, &config, &report, &nova);
-    if !nova.files.is_empty() {
-        let (mut classes, problems) = classes_in_use(nova.files, nova.release, &report)?;
-        takeover.draft.problems.extend(problems);
-        classes.retain(|id, class| {
-            !settings
-                .classes
-                .iter()
-                .any(|(name, configured)| name.value.as_str() == id.as_str() && configured == class)
-        });
-        let mut table = json!({"classes": classes});
-        if let Some(release) = options.nova_release {
-            table["release"] = json!(release.0);
-        }
-        if !classes.is_empty() || config.settings.nova.is_none() {
-            takeover.draft.add_nova(&table);
-        }
-    }
-    let mut problems: Vec<Problem> = takeover
-        .problems
-        .iter()
-        .chain(&takeover.draft.problems)
-        .chain(&report.problems)
-        .cloned()
-        .collect();
-    for gpu_report in &report.gpus {
-        if gpu_report.definition.is_some() {
-            problems.extend(gpu_report.problems.clone());
-        }
-    }
-    problems.extend(
-        owners::suspected_setup_files(&host.root)
-            .iter()
-            .map(|path| {
-                let message = format!(
-                    "{} seems to set GPUs up at boot, and is left as it is",
-                    path.display()
-                );
-                Problem::warning(
-                    ProblemCode::RivalOwner,
-                    message,
-                    "take that out of it after the adoption",
-                )
-            }),
-    );
+    let takeover = AdoptionPlan::with_nova(host, &config, &report, nova)?;
+    let mut problems = takeover.all_problems(host, &report);
     let units = owners::unit_names(&takeover.unit_links);
     let is_possible = !problems.iter().any(Problem::is_error);
     let changed = is_possible && takeover.changes_anything();

@@ -9,12 +9,11 @@ use vgpuctl_api::client;
 use vgpuctl_api::plan::{ApplyRequest, HostPlan};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ProgressEvent, Step, StepEffect,
-    plural,
+    GpuState, PciAddress, Problem, ProblemKind, ProgressEvent, Step, StepEffect, plural,
 };
-use vgpuctl_core::plan::certain_conflicts;
+use vgpuctl_doctor::config_problems;
 use vgpuctl_host::accounts::unknown_accounts;
-use vgpuctl_nova::{file_sync, unknown_type_warnings};
+use vgpuctl_nova::file_sync;
 
 use super::VerbContext;
 use super::args::GpuSelectionOptions;
@@ -45,50 +44,13 @@ pub fn missing_gpu_or_config_notes(
 }
 
 pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
-    let (config, mut problems) = if offline {
-        let config = context.source.load();
-        let problems = config
-            .all_problems()
-            .cloned()
-            .chain(certain_conflicts(&config))
-            .collect();
-        (config, problems)
+    let (config, plan) = if offline {
+        (context.source.load(), None)
     } else {
-        let (config, mut report) = context.plan_with_nova_files(&ReconcileRequest::default());
-        if let Some(nova) = &config.settings.nova {
-            report.problems.extend(unknown_type_warnings(&report, nova));
-        }
-        report.problems.extend(unknown_accounts(&config));
-        // Guests and failed GPUs are not the config's fault. An address with no GPU is.
-        let config_problems = report
-            .all_problems()
-            .filter(|problem| {
-                problem.kind != ProblemKind::Blocked
-                    && problem.code != ProblemCode::GuestDeviceMissing
-                    && problem.code != ProblemCode::GpuFailed
-            })
-            .cloned();
-        let missing_gpu_as_invalid = |problem: Problem| {
-            if problem.code == ProblemCode::GpuMissing && !problem.places.is_empty() {
-                problem.with_kind(ProblemKind::Invalid)
-            } else {
-                problem
-            }
-        };
-        (
-            config,
-            config_problems
-                .map(missing_gpu_as_invalid)
-                .collect::<Vec<_>>(),
-        )
+        let (config, report) = context.plan_with_nova_files(&ReconcileRequest::default());
+        (config, Some(report))
     };
-    problems.sort_by_key(|problem| {
-        problem
-            .places
-            .last()
-            .map(|place| (place.file.clone(), place.line))
-    });
-    problems.dedup();
+    let problems = config_problems(&config, plan);
     let valid = exit_status(&problems) == 0;
     let text = match (valid, config.is_absent()) {
         (_, true) => format!("There is no config in {}.\n", context.source),

@@ -3,16 +3,17 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use vgpuctl_agent::drain::drain_status;
 use vgpuctl_agent::pool;
-use vgpuctl_agent::view::drain_status;
 use vgpuctl_api::client::{self, require_daemon};
 use vgpuctl_api::gpu::DrainStatus;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, plural};
 
 use super::VerbContext;
 use super::cordon::{set_cordon, to_do_text};
-use super::output::{BOLD, VerbOutput, escape_controls, paint, print_note};
+use super::output::{BOLD, VerbOutput, escape_controls, paint, print_progress};
 use super::wait::TimeoutOption;
+use vgpuctl_nova::check_nova_follows;
 
 fn current_status(context: &VerbContext, address: PciAddress) -> Result<DrainStatus, Vec<Problem>> {
     let root = &context.host.root;
@@ -35,12 +36,9 @@ fn current_status(context: &VerbContext, address: PciAddress) -> Result<DrainSta
         return Err(problems);
     };
     let pools = pool::stored(root)?;
-    Ok(drain_status(
-        gpu_report,
-        &report,
-        &pools.state,
-        &config.settings.nova.unwrap_or_default(),
-    ))
+    let mut status = drain_status(&context.host, &config, gpu_report, &report, &pools.state)?;
+    check_nova_follows(&context.host, &config, &report, &mut status);
+    Ok(status)
 }
 
 fn users_text(status: &DrainStatus) -> String {
@@ -63,9 +61,10 @@ fn users_text(status: &DrainStatus) -> String {
     text
 }
 
-fn heading(status: &DrainStatus) -> String {
+fn heading(status: &DrainStatus, has_to_do: bool) -> String {
     let address = status.pci_address;
     match status.users.len() {
+        _ if status.drained && has_to_do => format!("{address} has no user left.\n"),
         _ if status.drained => {
             format!("{address} is drained. `vgpuctl uncordon {address}` offers it again.\n")
         }
@@ -91,9 +90,9 @@ fn wait_until_drained(
             .problems
             .iter()
             .map(|problem| escape_controls(&problem.message) + "\n");
-        let current = heading(&status) + &users_text(&status) + &String::from_iter(doubts);
+        let current = heading(&status, false) + &users_text(&status) + &String::from_iter(doubts);
         if current != shown {
-            print_note(current.trim_end());
+            print_progress(&current);
             shown = current;
         }
         std::thread::sleep(
@@ -116,9 +115,7 @@ pub fn drain(
     let to_do = to_do_text(&cordon, true);
     let mut status = current_status(context, address)?;
     if waits && !status.drained {
-        if !to_do.is_empty() {
-            print_note(to_do.trim_end());
-        }
+        print_progress(&to_do);
         status = wait_until_drained(context, status, timeout)?;
     }
     let mut problems = [cordon.problems, status.problems.clone()].concat();
@@ -147,7 +144,7 @@ pub fn drain(
     });
     Ok(VerbOutput::new(
         document,
-        heading(&status) + &users_text(&status) + &to_do,
+        heading(&status, !to_do.is_empty()) + &users_text(&status) + &to_do,
         problems,
     ))
 }

@@ -133,6 +133,11 @@ pub fn print_note(line: &str) {
     _ = writeln!(anstream::stderr(), "{}", paint(DIM, line));
 }
 
+/// Prints whole lines that have been escaped and painted already.
+pub fn print_progress(text: &str) {
+    _ = write!(anstream::stderr(), "{text}");
+}
+
 /// Escapes control characters. Guests' names and the like come from outside, and must not move the
 /// cursor, start a line or reorder one.
 pub fn escape_controls(text: &str) -> String {

@@ -21,6 +21,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 fn in_zone(time: DateTime, zone: &TimeZone) -> Result<WallTime, String> {
+    if !(1970..9999).contains(&time.year()) {
+        return Err(format!(
+            "{time} is too far off; write a year from 1970 to 9998"
+        ));
+    }
     let instant = zone.to_ambiguous_timestamp(time).unambiguous().map_err(|_| {
         format!("the clocks change around {time}, so it comes twice or never; add its offset, as in {time}+01:00")
     })?;
@@ -129,6 +134,11 @@ mod tests {
                 "{text}"
             );
         }
+        assert!(
+            read("9999-12-31 23:59", Future)
+                .unwrap_err()
+                .contains("too far off")
+        );
         for text in ["01/02/2027", "9", "-2h", "2027-02-30", ""] {
             assert!(
                 read(text, Future).unwrap_err().starts_with("write a time"),

@@ -7,7 +7,7 @@ use vgpuctl_core::model::{Problem, ProblemCode, format_duration};
 
 use super::times::parse_duration;
 
-#[derive(Args, Clone, Copy, Default)]
+#[derive(Args, Clone, Copy)]
 pub struct TimeoutOption {
     /// Stop waiting after this time, such as 30m, and exit with 1 [default: never]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]

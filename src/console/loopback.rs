@@ -1,7 +1,8 @@
 //! The server of `vgpuctl console`. It runs as the user, so the daemon gives each call that user's rights.
 //!
-//! Any local user can reach the port. So the link carries a code that is good for one exchange, and the page gets a
-//! token for it. The token goes in a header, since a browser would send a cookie to every port of the host.
+//! Any local user can reach the port, so connections of other users are refused. An SSH tunnel is open to the users
+//! of its other end too. So the link also carries a code that is good for one exchange, and the page gets a token for
+//! it. The token goes in a header, since a browser would send a cookie to every port of the host.
 
 use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -24,8 +25,10 @@ use vgpuctl_api::cluster::HOST_HEADER;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths::HostRoot;
 
+use super::peer::TrustedUsers;
 use super::{authority, with_page};
-use crate::daemon::http::connection::{back_off_on_error, serve_stranger};
+use crate::daemon::http::ANSWER_HEADERS;
+use crate::daemon::http::connection::{RefusalResponder, back_off_on_error, serve_stranger};
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::RawBody;
 
@@ -35,12 +38,6 @@ const CALL_HEADERS: [HeaderName; 3] = [
     header::CONTENT_TYPE,
     HeaderName::from_static(IDEMPOTENCY_KEY),
     HeaderName::from_static(HOST_HEADER),
-];
-const ANSWER_HEADERS: [HeaderName; 4] = [
-    header::CONTENT_TYPE,
-    header::LOCATION,
-    header::AGE,
-    header::RETRY_AFTER,
 ];
 
 struct ConsoleSession {
@@ -114,6 +111,8 @@ impl LoopbackConsole {
             .fallback(pass_on)
             .with_state(self.session);
         let router = with_page(api).layer(from_fn(refuse_other_names));
+        let trusted = TrustedUsers::of_this_process();
+        let refusals = RefusalResponder::new();
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         runtime.block_on(async {
             let listener =
@@ -124,16 +123,32 @@ impl LoopbackConsole {
                     .acquire_owned()
                     .await
                     .map_err(cannot_serve)?;
-                if let Some((stream, _)) = back_off_on_error(listener.accept().await).await {
+                let Some((stream, peer)) = back_off_on_error(listener.accept().await).await else {
+                    continue;
+                };
+                if trusted.include_peer(peer, self.address) {
                     let router = router.clone();
                     tokio::spawn(async move {
                         serve_stranger(stream, router).await;
                         drop(permit);
                     });
+                } else {
+                    refusals.refuse_with(std::future::ready(Ok(stream)), other_user());
                 }
             }
         })
     }
+}
+
+fn other_user() -> HttpError {
+    let message = "this console is another user's";
+    let remedy = "run `vgpuctl console` as the user of the browser or of the SSH tunnel";
+    HttpError::invalid(
+        StatusCode::FORBIDDEN,
+        ProblemCode::Forbidden,
+        message,
+        remedy,
+    )
 }
 
 /// A page whose name has been pointed at loopback would otherwise be of the console's origin. A tunnel may change the

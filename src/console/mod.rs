@@ -4,6 +4,7 @@
 //! calls on to the daemon's socket.
 
 mod loopback;
+mod peer;
 
 use axum::Router;
 use axum::extract::Request;

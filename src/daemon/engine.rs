@@ -338,9 +338,7 @@ impl DaemonEngine {
     }
 
     fn record_usage(&self, report: &ReconcileReport) {
-        self.usage
-            .borrow_mut()
-            .record(report, self.drift.config().settings.poll());
+        self.usage.borrow_mut().record(report, self.drift.config());
     }
 
     fn publish_snapshot(&self, report: ReconcileReport, earlier: &HostSnapshot) {

@@ -115,6 +115,30 @@ fn a_guest_counts_on_through_a_restart_and_one_that_left_meanwhile_is_not_charge
 }
 
 #[test]
+fn a_device_changes_hands_during_a_pause_and_while_another_guest_cannot_be_read() {
+    let host = nova_host();
+    start_instance(&host, "instance-1", "0000:65:00.4", "first");
+    let (_daemon, _) = start_daemon(&host);
+    await_rows(&host, "--by project", 1);
+    let hand_over = |from: &str, to: &str, project: &str, count: usize| {
+        host.run_ok(&format!("sim delete-guest {from}"));
+        start_instance(&host, to, "0000:65:00.4", project);
+        await_rows(&host, "--by project", count);
+        let since = format!("--by project --since {:.3}", jiff::Timestamp::now());
+        assert_eq!(await_rows(&host, &since, 1)[0]["project"], project);
+    };
+    host.run_ok("pause");
+    hand_over("instance-1", "instance-2", "second", 2);
+    host.run_ok("resume");
+    host.write("etc/libvirt/qemu/broken.xml", "<domain");
+    hand_over("instance-2", "instance-3", "third", 3);
+    assert_eq!(
+        problem_codes(&host.run_json("usage", 0)),
+        ["domains-unreadable"]
+    );
+}
+
+#[test]
 fn the_usage_outlives_the_history_and_comes_back_from_a_backup() {
     let (host, daemon, _) = start_lab_pool("", "");
     host.run_ok("request create --memory 20 --duration 1h --wait");

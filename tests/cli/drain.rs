@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::api::poll_until;
 use crate::harness::{
-    REFERENCE_CONFIG, SLICED_GPU, TestHost, field_of_each, problem_codes, wait_for_output,
+    REFERENCE_CONFIG, SLICED_GPU, TestHost, field_of_each, problem_codes, run, wait_for_output,
 };
 use crate::nova_files::{NOVA_CONF_FILE, read_host_file, with_nova_table};
 use crate::pools::{start_daemon, start_lab_pool};
@@ -95,6 +95,67 @@ fn a_gpu_whose_guests_cannot_be_read_is_never_called_drained() {
     assert_eq!(
         (&drain["drained"], problem_codes(&drain)),
         (&json!(false), vec!["not-drained"])
+    );
+}
+
+#[test]
+fn a_gpu_whose_processes_cannot_be_read_is_never_called_drained() {
+    let host = TestHost::converged(
+        "--interface compute --gpu h100-80gb@0000:17:00.0",
+        "[[vgpu_definitions]]\npci_address = '17:00.0'\nmig_devices = { '3g.40gb' = 1 }\n",
+    );
+    host.run_ok("drain 17:00.0").stdout_has("is drained");
+    host.run_ok("sim fault no-nvml");
+    assert_eq!(host.run_json("drain 17:00.0", 3)["drained"], false);
+}
+
+#[test]
+fn a_gpu_is_not_drained_until_nova_s_files_say_so() {
+    let host = TestHost::converged("", &with_nova_table(REFERENCE_CONFIG));
+    let written = read_host_file(&host, NOVA_CONF_FILE);
+    host.write(NOVA_CONF_FILE, "[devices]\n");
+    let drain = run(&mut host.command("--json drain 65:00.0")).json();
+    assert!(
+        drain["drained"] == false && problem_codes(&drain).contains(&"not-drained"),
+        "{drain}"
+    );
+    host.write(NOVA_CONF_FILE, &written);
+    host.run_ok("drain 65:00.0")
+        .stdout_has("has no user left")
+        .stdout_has("provider delete");
+}
+
+#[test]
+fn a_host_without_nova_hears_nothing_of_it_and_a_wait_prints_lines() {
+    let host = TestHost::with_reference_layout();
+    host.run_ok("sim start-guest render --vgpu 0000:65:00.4");
+    let waited = run(&mut host.command("drain 65:00.0 --wait --timeout 1s")).exits(1);
+    assert!(
+        waited
+            .stderr
+            .contains("to move:\n  guest render, running\n")
+            && !waited.stdout.contains("Nova"),
+        "{}{}",
+        waited.stdout,
+        waited.stderr
+    );
+}
+
+#[test]
+fn a_booking_leaves_a_drained_gpu_for_good_or_is_named() {
+    let (host, _daemon, _) = start_lab_pool("--gpu t4@0000:17:00.0 --gpu t4@0000:18:00.0", "");
+    host.run_ok("request create --type T4-16Q --duration 1h --start-at +1h");
+    poll_until(
+        || host.run_json("drain 17:00.0", 0),
+        |drain| problem_codes(drain).is_empty(),
+    );
+    assert_eq!(
+        problem_codes(&host.run_json("drain 18:00.0", 0)),
+        ["booking-at-risk"]
+    );
+    poll_until(
+        || host.run_ok("request list").stdout,
+        |list| list.contains("is at risk"),
     );
 }
 

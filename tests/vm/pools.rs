@@ -158,8 +158,9 @@ fn a_queued_request_starts_its_guest_unattended_is_extended_and_expires_and_the_
         machine.write("/root/domain.xml", &domain);
         machine.sh("virsh define /root/domain.xml");
     }
+    let one_gpu = POOL.replace("match.model = '*'", "gpus = ['0000:17:00.0']");
     machine.configure(&format!(
-        r#"{NO_POLLING}{POOL}start = ['/usr/share/vgpuctl/start-guest']
+        r#"{NO_POLLING}{one_gpu}start = ['/usr/share/vgpuctl/start-guest']
         guests = {{ alice = ['--alice vm', 'absent'], bob = ['bob-vm'] }}
         notify = 'echo "$VGPUCTL_OWNER $VGPUCTL_EVENT" >>/run/notices'
         notify_at_start = true"#
@@ -242,14 +243,40 @@ fn a_queued_request_starts_its_guest_unattended_is_extended_and_expires_and_the_
         "{usage}"
     );
 
-    // The commands that `drain` prints free the GPU.
-    let gpu = machine.run("vgpuctl request show 4 --json").json()["devices"][0]["gpu"].take();
-    let drain = machine
-        .run(&format!("vgpuctl drain {gpu} --json"))
-        .exits(3)
-        .json();
-    machine.sh(drain["users"][1]["command"].as_str().unwrap());
-    machine.sh("virsh destroy bob-vm");
-    machine.sh(drain["users"][0]["command"].as_str().unwrap());
-    machine.sh(&format!("vgpuctl drain {gpu} --wait"));
+    // Another user gets nothing from a console, even with its link.
+    machine.sh("setpriv --reuid bob --regid nogroup --clear-groups vgpuctl console --port 8800 >/run/link 2>/dev/null &");
+    machine.wait_for("grep code= /run/link");
+    let exchange_as = |user: &str| {
+        machine.sh(&format!(
+r#"setpriv --reuid {user} --regid nogroup --clear-groups python3 -c "import http.client
+console = http.client.HTTPConnection('127.0.0.1', 8800)
+console.request('POST', '/console/session', headers={{'Authorization': 'Bearer $(cut -d= -f2 /run/link)'}})
+print(console.getresponse().read().decode())""#
+        ))
+    };
+    assert!(exchange_as("alice").contains("another user's"));
+    assert!(exchange_as("bob").contains("token"));
+
+    // The commands that `drain` prints free the GPU: the release of a hold, and the detachment from a partition's guest.
+    let last_command = || {
+        let drain = machine
+            .run("vgpuctl drain 0000:17:00.0 --json")
+            .exits(3)
+            .json();
+        let users = drain["users"].as_array().unwrap();
+        users.last().unwrap()["command"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    assert_eq!(last_command(), "vgpuctl request release 4");
+    machine
+        .sh("virsh destroy bob-vm; vgpuctl request release 4; vgpuctl drain 0000:17:00.0 --wait");
+    machine.sh(
+        "vgpuctl uncordon 0000:17:00.0; vgpuctl partition create render --type A100D-40C
+        vgpuctl partition config render | virsh attach-device --config bob-vm /dev/stdin",
+    );
+    machine.sh(&last_command());
+    machine.sh(&last_command());
+    machine.sh("vgpuctl drain 0000:17:00.0 --wait");
 }

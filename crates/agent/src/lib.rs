@@ -8,6 +8,7 @@
 
 pub mod backup;
 pub mod database;
+pub mod drain;
 pub mod enforce;
 pub mod history;
 pub mod jobs;

@@ -55,10 +55,10 @@ pub struct CordonResult {
 pub struct DrainStatus {
     pub pci_address: PciAddress,
     pub cordoned: bool,
-    /// It is cordoned, and nothing is known or suspected to have any of it.
+    /// It is cordoned, Nova's files say so, and nothing is known or suspected to have any of it.
     pub drained: bool,
     pub users: Vec<GpuUser>,
-    /// Why `users` may lack some.
+    /// Why `users` may lack some or more may come, and warnings.
     pub problems: Vec<Problem>,
 }
 

@@ -48,6 +48,8 @@ pub struct QuotaResource {
     pub priority: Option<u32>,
     #[serde(default)]
     pub book_ahead_seconds: Option<u64>,
+    #[serde(default)]
+    pub bookings: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema, Clone, Debug, PartialEq)]

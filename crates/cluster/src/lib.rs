@@ -23,6 +23,7 @@ pub mod member;
 pub mod objects;
 mod service;
 pub mod store;
+mod summary;
 mod supervisor;
 
 pub use service::ClusterService;

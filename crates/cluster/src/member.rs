@@ -163,7 +163,7 @@ impl ClusterMember {
     ) -> Result<ObjectVersion, StoreError> {
         let put = async |report: &HostReport| {
             self.store
-                .put(ObjectKind::GpuHost, self.name.as_str(), base, report)
+                .put_report(self.name.as_str(), base, report)
                 .await
         };
         match put(report).await {

@@ -74,9 +74,14 @@ pub struct HostReport {
     pub job: Option<(Uuid, HostJobProgress)>,
 }
 
+/// Says whether a host whose last report has this age has missed three heartbeats.
+pub fn is_silent_at(heartbeat: Duration, age: Duration) -> bool {
+    age > heartbeat.saturating_mul(7) / 2
+}
+
 impl HostReport {
     pub fn is_silent_at(&self, age: Duration) -> bool {
-        age > self.heartbeat.saturating_mul(7) / 2
+        is_silent_at(self.heartbeat, age)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reads, writes and watches the cluster's objects in the Kubernetes API. Every write names the version that it replaces.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,7 +15,9 @@ use serde_json::value::RawValue;
 use vgpuctl_agent::service::ServiceError;
 use vgpuctl_core::model::{ClusterName, Problem, ProblemCode};
 
+use crate::objects::HostReport;
 use crate::objects::{MAX_OBJECT_BYTES, ObjectKind, ObjectVersion, Versioned};
+use crate::summary::HostSummary;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,6 +27,8 @@ const WATCH_SECONDS: u32 = 365 * 86_400;
 const MAX_KUBECONFIG_BYTES: u64 = 1 << 20;
 /// A call has this label, whose value says who is to answer it.
 const RECIPIENT_LABEL: &str = "vgpuctl.io/to";
+const SUMMARY_ANNOTATION: &str = "vgpuctl.io/summary";
+const ONLY_METADATA: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum StoreError {
@@ -120,6 +125,7 @@ struct ObjectMetadata {
     name: String,
     resource_version: String,
     managed_fields: Vec<ManagedFieldsEntry>,
+    annotations: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -170,6 +176,24 @@ impl<T> StoredObject<T> {
             .zip(self.written)
             .map(|(now, written)| now.duration_since(written));
         age.and_then(|age| age.try_into().ok()).unwrap_or_default()
+    }
+}
+
+impl RawList {
+    fn parse<T: DeserializeOwned>(
+        self,
+        kind: ObjectKind,
+        now: Option<Timestamp>,
+    ) -> ObjectListing<T> {
+        ObjectListing {
+            objects: self
+                .items
+                .into_iter()
+                .map(|object| object.parse(kind))
+                .collect(),
+            version: self.metadata.version(),
+            now,
+        }
     }
 }
 
@@ -337,15 +361,7 @@ impl ClusterStore {
         };
         let reply = self.send(request, timeout).await?;
         let list: RawList = reply.json()?;
-        Ok(ObjectListing {
-            objects: list
-                .items
-                .into_iter()
-                .map(|object| object.parse(kind))
-                .collect(),
-            version: list.metadata.version(),
-            now: reply.date,
-        })
+        Ok(list.parse(kind, reply.date))
     }
 
     /// An object that cannot be read is an error here, so that nobody takes it for an absent one.
@@ -373,6 +389,37 @@ impl ClusterStore {
         }))
     }
 
+    pub(crate) async fn list_summaries(&self) -> Result<ObjectListing<HostSummary>, StoreError> {
+        let kind = ObjectKind::GpuHost;
+        let mut request = self.request(Method::GET, kind, "", Vec::new())?;
+        request.headers_mut().insert(
+            header::ACCEPT,
+            header::HeaderValue::from_static(ONLY_METADATA),
+        );
+        let reply = self.send(request, LIST_TIMEOUT).await?;
+        let mut list: RawList = reply.json()?;
+        for object in &mut list.items {
+            let summary = object.metadata.annotations.remove(SUMMARY_ANNOTATION);
+            object.spec = summary.and_then(|json| RawValue::from_string(json).ok());
+        }
+        Ok(list.parse(kind, reply.date))
+    }
+
+    /// Writes a host's report with its summary, as `put` would.
+    pub async fn put_report(
+        &self,
+        name: &str,
+        base: Option<ObjectVersion>,
+        report: &HostReport,
+    ) -> Result<ObjectVersion, StoreError> {
+        let summary = HostSummary::of(report)
+            .into_json()
+            .map_err(|error| StoreError::Refused(error.to_string()))?;
+        let metadata = json!({"annotations": {SUMMARY_ANNOTATION: summary}});
+        self.put_with_metadata(metadata, ObjectKind::GpuHost, name, base, report)
+            .await
+    }
+
     /// Replaces the object that is at the `base` version, or with none creates it.
     pub async fn put(
         &self,
@@ -392,6 +439,20 @@ impl ClusterStore {
         base: Option<ObjectVersion>,
         spec: &impl Serialize,
     ) -> Result<ObjectVersion, StoreError> {
+        let metadata =
+            json!({"labels": recipient.map(|recipient| json!({RECIPIENT_LABEL: recipient}))});
+        self.put_with_metadata(metadata, kind, name, base, spec)
+            .await
+    }
+
+    async fn put_with_metadata(
+        &self,
+        mut metadata: serde_json::Value,
+        kind: ObjectKind,
+        name: &str,
+        base: Option<ObjectVersion>,
+        spec: &impl Serialize,
+    ) -> Result<ObjectVersion, StoreError> {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         struct NewObject<'a, T> {
@@ -400,11 +461,8 @@ impl ClusterStore {
             metadata: serde_json::Value,
             spec: &'a T,
         }
-        let metadata = json!({
-            "name": name,
-            "resourceVersion": base.map(|version| version.0.to_string()),
-            "labels": recipient.map(|recipient| json!({RECIPIENT_LABEL: recipient})),
-        });
+        metadata["name"] = json!(name);
+        metadata["resourceVersion"] = json!(base.map(|version| version.0.to_string()));
         let object = NewObject {
             api_version: format!("{}/v1", kind.group()),
             kind: kind.to_string(),

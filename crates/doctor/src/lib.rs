@@ -9,6 +9,7 @@ mod fabric;
 mod firmware;
 mod health;
 mod other_programs;
+mod validation;
 
 use serde::Serialize;
 use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
@@ -16,6 +17,8 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{ObservedGpu, Problem, ProblemCode};
 use vgpuctl_host::Host;
 use vgpuctl_host::accounts::unknown_accounts;
+
+pub use validation::config_problems;
 
 type DoctorCheckFn = fn(&DoctorCheckContext<'_>) -> DoctorCheckResult;
 

@@ -80,7 +80,7 @@ pub use nvidia_proc::driver_version;
 pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, is_gpu_class, read_from_sysfs};
 pub use programs::HungPrograms;
-pub use reset::find_reset_blocker;
+pub use reset::{find_driver_client, find_reset_blocker};
 pub use session::{DriverAccessMode, DriverSession, GpuConnection};
 pub use units::{may_stop, restart_stopped_units, systemctl, unit_of};
 pub use version::SoftwareVersion;

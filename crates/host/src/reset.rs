@@ -93,3 +93,9 @@ pub fn find_reset_blocker(
         .find(blocks_reset)
         .map(|process| process.to_string())
 }
+
+/// Names what has one GPU open through NVIDIA's driver, as `find_reset_blocker` does. Another vendor's GPU has none.
+pub fn find_driver_client(host: &Host, gpu: PciAddress, stop_units: &[String]) -> Option<String> {
+    nvidia_proc::device_minor(host, gpu)?;
+    find_reset_blocker(host, Some(gpu), stop_units)
+}

@@ -1,11 +1,53 @@
 //! Says what the operator has to do before Nova follows a cordon, or its end.
 
-use vgpuctl_agent::reconcile::ReconcileReport;
+use vgpuctl_agent::reconcile::{GpuReconcileReport, ReconcileReport};
+use vgpuctl_api::gpu::DrainStatus;
 use vgpuctl_core::config::{Config, NovaSettings};
-use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VgpuInterface};
+use vgpuctl_core::model::{GuestPlatform, PciAddress, Problem, ProblemCode, VgpuInterface};
 use vgpuctl_host::Host;
 
+use crate::file_sync::why_nova_is_behind;
+use crate::nova_conf::is_kolla;
 use crate::{NovaConfSources, NovaLayoutChoice, NovaProviderVgpus};
+
+/// Keeps a GPU from counting as drained while Nova may still put a guest on it.
+pub fn check_nova_follows(
+    host: &Host,
+    config: &Config,
+    report: &ReconcileReport,
+    status: &mut DrainStatus,
+) {
+    let is_pooled = report
+        .gpus
+        .iter()
+        .any(|gpu| gpu.pci_address == status.pci_address && gpu.pool.is_some());
+    if status.cordoned
+        && !is_pooled
+        && let Some(cause) = why_nova_is_behind(host, config, report)
+    {
+        status.drained = false;
+        status.problems.push(Problem::blocked(
+            ProblemCode::NotDrained,
+            format!(
+                "Nova may still put guests on {}: {cause}",
+                status.pci_address
+            ),
+            "mend that, and run `vgpuctl apply`",
+        ));
+    }
+}
+
+fn has_nova(host: &Host, config: &Config, report: &ReconcileReport) -> bool {
+    let has_instance = |gpu_report: &GpuReconcileReport| {
+        let mut guests = gpu_report.vgpus().flat_map(|(_, usage)| &usage.guests);
+        guests.any(|guest| matches!(guest.platform, Some(GuestPlatform::Nova { .. })))
+    };
+    config.settings.nova.is_some()
+        || host.root.path("/etc/nova").exists()
+        || is_kolla(host)
+        || report.gpus.iter().any(has_instance)
+        || vgpuctl_host::find_process(host, "nova-compute").is_some()
+}
 
 /// `observation` is from before the change, and `problems` are those of rewriting Nova's files.
 pub fn steps_after_cordon(
@@ -16,6 +58,9 @@ pub fn steps_after_cordon(
     is_cordoning: bool,
     problems: &[Problem],
 ) -> Vec<String> {
+    if !has_nova(host, config, observation) {
+        return Vec::new();
+    }
     let settings = config.settings.nova.clone().unwrap_or_default();
     let are_files_written = !observation.observed.paused
         && config.problems.is_empty()

@@ -19,7 +19,7 @@ mod render_conf;
 pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
 pub use cloud::{CloudCredentials, PlacementClient, prepare_logins};
-pub use cordon::steps_after_cordon;
+pub use cordon::{check_nova_follows, steps_after_cordon};
 pub use flavors::{flavors, flavors_as_ansible, flavors_as_commands};
 pub use inventory::{NovaInventory, ResourceProvider, inventory, node_name, provider_config};
 pub use nova_conf::{NovaConfSources, is_kolla};

@@ -16,7 +16,7 @@ use vgpuctl_core::paths::HostRoot;
 
 use super::{PoolDeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{BOLD, VerbOutput, escape_controls, format_problem, paint, print_note};
-use crate::cli::times::parse_future;
+use crate::cli::times::{parse_duration, parse_future};
 use crate::cli::wait::TimeoutOption;
 
 pub const HEADER: [&str; 7] = [
@@ -58,6 +58,9 @@ pub enum RequestVerb {
         /// Return only once it holds its devices, and its guest has started
         #[arg(long)]
         wait: bool,
+        /// With --wait: stop waiting after this time, such as 30m, and exit with 1 [default: never]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "wait")]
+        timeout: Option<Duration>,
         /// A command that is repeated with the same key makes no second request [default: a random one]
         #[arg(long, value_name = "KEY", value_parser = parse_key)]
         idempotency_key: Option<String>,
@@ -167,6 +170,7 @@ impl RequestVerb {
                 start_at,
                 dry_run,
                 wait,
+                timeout,
                 idempotency_key,
             } => {
                 let body = wanted.add_to(json!({
@@ -193,7 +197,7 @@ impl RequestVerb {
                     idempotency_key.as_deref(),
                 ))?;
                 if wait {
-                    wait_for(root, stored, false, TimeoutOption::default())
+                    wait_for(root, stored, false, TimeoutOption { timeout })
                 } else {
                     Ok(show(&stored, failure_to_start(&stored)))
                 }
@@ -283,7 +287,7 @@ fn wait_for(
                 || !matches!(request.reason, Some(EndReason::Failed | EndReason::Evicted))
         }
     };
-    if !has_arrived(&request) {
+    if !has_arrived(&request) && (is_for_end || request.state == RequestState::Queued) {
         print_note(&format!(
             "request {} {}; it goes on if this command ends",
             request.id,
@@ -330,17 +334,17 @@ fn next_event(request: &RequestResource) -> String {
             .map(|time| format!("{what} {time}"))
             .unwrap_or_default()
     };
+    let has_problem =
+        |code: ProblemCode| request.problems.iter().any(|problem| problem.code == code);
     match request.state {
-        RequestState::Queued
-            if request
-                .problems
-                .iter()
-                .any(|problem| problem.code == ProblemCode::OwnerOverdue) =>
-        {
+        RequestState::Queued if has_problem(ProblemCode::OwnerOverdue) => {
             "waits for its owner's overdue hold to end".to_owned()
         }
         RequestState::Queued if request.position.is_some() && request.estimated_start.is_none() => {
             "waits for room that no hold will free".to_owned()
+        }
+        RequestState::Queued if has_problem(ProblemCode::BookingAtRisk) => {
+            with_time("is at risk: it has no room for", &request.start_at)
         }
         RequestState::Queued if request.start_at.is_some() => {
             with_time("is booked for", &request.start_at)

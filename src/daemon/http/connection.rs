@@ -76,10 +76,10 @@ pub async fn back_off_on_error<T>(result: std::io::Result<T>) -> Option<T> {
     result.ok()
 }
 
-/// Tells a limited number of connections beyond a quota that the daemon is busy.
-pub struct BusyResponder(Arc<Semaphore>);
+/// Tells a limited number of connections at a time why they are refused.
+pub struct RefusalResponder(Arc<Semaphore>);
 
-impl BusyResponder {
+impl RefusalResponder {
     pub fn new() -> Self {
         Self(Arc::new(Semaphore::new(MAX_REFUSALS)))
     }
@@ -90,12 +90,22 @@ impl BusyResponder {
         &self,
         stream: impl Future<Output = std::io::Result<S>> + Send + 'static,
     ) {
+        self.refuse_with(
+            stream,
+            ServiceError::busy("it has as many connections as it takes").into(),
+        );
+    }
+
+    pub fn refuse_with<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+        &self,
+        stream: impl Future<Output = std::io::Result<S>> + Send + 'static,
+        error: HttpError,
+    ) {
         let Ok(permit) = self.0.clone().try_acquire_owned() else {
             return;
         };
-        let router = super::with_foreign_errors(Router::new().fallback(async |_: RawBody| {
-            HttpError::from(ServiceError::busy("it has as many connections as it takes"))
-        }));
+        let router =
+            super::with_foreign_errors(Router::new().fallback(async move |_: RawBody| error));
         let answer = async move {
             serve_stranger(stream.await.ok()?, router).await;
             Some(permit)

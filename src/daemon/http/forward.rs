@@ -34,7 +34,8 @@ const CALL_HEADERS: [HeaderName; 2] = [
     HeaderName::from_static(IDEMPOTENCY_KEY),
     HeaderName::from_static(PLAIN_ERRORS),
 ];
-const ANSWER_HEADERS: [HeaderName; 4] = [
+/// These headers of an answer are passed on with it.
+pub const ANSWER_HEADERS: [HeaderName; 4] = [
     header::CONTENT_TYPE,
     header::LOCATION,
     header::AGE,

@@ -9,7 +9,7 @@ use vgpuctl_agent::service::off_thread;
 use vgpuctl_agent::view::gpu_map;
 use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_api::gpu::{CordonResult, DrainStatus, GpuMap};
-use vgpuctl_nova::steps_after_cordon;
+use vgpuctl_nova::{check_nova_follows, steps_after_cordon};
 
 use super::extract::PathParameter;
 use super::reads::with_age_header;
@@ -131,5 +131,12 @@ pub async fn drain(
     Extension(user): Extension<AuthenticatedUser>,
     PathParameter(name): PathParameter,
 ) -> HttpJsonResult<DrainStatus> {
-    Ok(Json(api.service.drain_status(&user, &name).await?))
+    let mut status = api.service.drain_status(&user, &name).await?;
+    let snapshot = api.service.host_snapshot().await?;
+    let host = api.service.shared_state.host.clone();
+    let checked = off_thread(move || {
+        check_nova_follows(&host, &snapshot.config, &snapshot.report, &mut status);
+        Ok(status)
+    });
+    Ok(Json(checked.await?))
 }

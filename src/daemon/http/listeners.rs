@@ -15,7 +15,7 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 
 use super::access::{AccessPolicy, ConnectionPeer, exposed_secret_warning};
 use super::connection::{
-    BusyResponder, ConnectionQuota, IO_TIMEOUT, back_off_on_error, serve_connection,
+    ConnectionQuota, IO_TIMEOUT, RefusalResponder, back_off_on_error, serve_connection,
 };
 use super::{HttpServerState, ListenerKind, tls};
 
@@ -195,7 +195,7 @@ async fn serve(api: Arc<HttpServerState>, listener_kind: ListenerKind, listener:
     let mut connections = tokio::task::JoinSet::new();
     let router = api.router(listener_kind);
     let quota = ConnectionQuota::new();
-    let busy_responder = BusyResponder::new();
+    let busy_responder = RefusalResponder::new();
     loop {
         let Some((stream, remote_address)) = back_off_on_error(listener.accept().await).await
         else {

@@ -42,7 +42,7 @@ use vgpuctl_cluster::ClusterService;
 use crate::compat::{azure, egs, vipu};
 use crate::daemon::documents::ApiDocumentCache;
 
-pub use forward::host_call_handler;
+pub use forward::{ANSWER_HEADERS, host_call_handler};
 pub use listeners::TcpListeners;
 pub use socket::{bind, serve};
 

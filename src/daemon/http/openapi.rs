@@ -7,6 +7,8 @@ use vgpuctl_api::client::TEMPLATES_ROUTE;
 
 use super::pools;
 use crate::compat::azure::arm::ARM_ROUTES;
+use utoipa::{PartialSchema, ToSchema};
+use vgpuctl_api::gpu::CordonResult;
 
 /// Any route can answer with these errors. The flag says that only a route with a body can.
 const COMMON_ERRORS: [(&str, &str, bool); 6] = [
@@ -45,6 +47,10 @@ fn document() -> OpenApi {
             .into(),
     );
     let components = document.components.get_or_insert_default();
+    // utoipa does not collect the schemas of an `IntoResponses`.
+    components
+        .schemas
+        .insert(CordonResult::name().into(), CordonResult::schema());
     components.add_security_scheme(
         "token",
         SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
@@ -114,6 +120,21 @@ pub async fn serve() -> Json<OpenApi> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn every_schema_that_is_referred_to_is_defined() {
+        let document = super::document();
+        let schemas = &document.components.as_ref().unwrap().schemas;
+        for rest in document
+            .to_json()
+            .unwrap()
+            .split("#/components/schemas/")
+            .skip(1)
+        {
+            let name = rest.split('"').next().unwrap();
+            assert!(schemas.contains_key(name), "{name}");
+        }
+    }
+
     #[test]
     fn the_copy_in_the_docs_is_current() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json");

@@ -14,7 +14,7 @@ use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::files;
 
 use super::access::ConnectionPeer;
-use super::connection::{BusyResponder, ConnectionQuota, back_off_on_error, serve_connection};
+use super::connection::{ConnectionQuota, RefusalResponder, back_off_on_error, serve_connection};
 use super::lookups::UserDatabaseLookups;
 use super::{HttpServerState, ListenerKind};
 
@@ -33,7 +33,7 @@ pub async fn serve(listener: UnixListener, api: Arc<HttpServerState>) {
     let owner_quota = ConnectionQuota::new();
     let others_quota = ConnectionQuota::new();
     let router = api.router(ListenerKind::Socket);
-    let busy_responder = BusyResponder::new();
+    let busy_responder = RefusalResponder::new();
     let lookups = UserDatabaseLookups::new();
     loop {
         let Some((stream, _)) = back_off_on_error(listener.accept().await).await else {

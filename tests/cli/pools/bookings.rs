@@ -115,6 +115,23 @@ fn an_extension_that_is_repeated_under_its_key_is_made_once() {
 }
 
 #[test]
+fn a_guest_is_assigned_under_exactly_the_name_that_was_written() {
+    let (host, _daemon, _) = start_lab_pool(
+        "",
+        &format!(
+            "start = '/a'\nguests.{} = ['vm\u{2013}1']",
+            nix::unistd::getuid()
+        ),
+    );
+    let preview = "request create --memory 10 --duration 1h --dry-run --guest";
+    host.run_ok(&format!("{preview} vm\u{2013}1"));
+    assert_eq!(
+        problem_codes(&host.run_json(&format!("{preview} vm-1"), 1)),
+        ["forbidden"]
+    );
+}
+
+#[test]
 fn a_guest_s_name_that_virsh_could_take_for_another_domain_is_refused_in_the_config() {
     let (host, _daemon, _) = start_lab_pool(ONE_T4, "");
     for (keys, cause) in [

@@ -199,6 +199,7 @@ fn each_key_of_a_pool_is_read() {
         mixed_sizes: false,
         quota: UserQuota {
             book_ahead: None,
+            bookings: None,
             devices: Some(1),
             memory_gb: Some(2),
             requests: Some(3),

@@ -43,7 +43,7 @@ const TABLES: [(&str, &str); 16] = [
     ),
     (
         "/definitions/pool",
-        "pools = { name = 'a', gpus = [], KEY }",
+        "pools = { name = 'a', gpus = [], notify = '/a', KEY }",
     ),
     (
         "/definitions/pool/properties/quota",

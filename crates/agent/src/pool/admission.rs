@@ -19,6 +19,8 @@ pub const MAX_PARTITION_SIZE: u32 = 256;
 const MAX_PARTITIONS_PER_USER: usize = 1024;
 pub const MAX_OPEN_REQUESTS: usize = 10_000;
 pub const MAX_OPEN_IN_CLUSTER: usize = 20_000;
+/// A host, and a cluster, keep so many requests that have ended.
+pub const MAX_ENDED_REQUESTS: usize = 1000;
 /// This limit applies unless the quota has its own. It keeps one user from filling the queue.
 const DEFAULT_MAX_OPEN_PER_USER: u32 = 1000;
 const MAX_TEXT_BYTES: usize = 256;
@@ -296,4 +298,13 @@ pub(super) fn check_scheduling(scheduling: &RequestSchedulingOptions) -> Result<
         }
     }
     Ok(())
+}
+
+/// Refuses an owner whose guest or container keeps a device beyond its time.
+pub fn owner_overdue() -> Problem {
+    Problem::failed(
+        ProblemCode::OwnerOverdue,
+        "you keep a share or a hold beyond its time, and get nothing more until it is free",
+        "stop its container, or detach its guest",
+    )
 }

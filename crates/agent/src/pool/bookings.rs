@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::capacity::{DevicePlacement, GpuCapacity};
-use vgpuctl_core::config::{LONGEST_HOLD, PoolConfig};
+use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
     EndReason, HostName, PciAddress, Problem, ProblemCode, RequestState, VgpuTypeId, WallTime,
-    format_duration,
+    format_duration, plural,
 };
 use vgpuctl_core::schedule::{
     BookingPlanner, PromiseRefusal, QueuedRequest, SchedulerInput, booked_duration,
@@ -17,7 +17,6 @@ use super::admission::{bad_value, over_quota};
 use super::{HoldEndProgress, PoolRequest};
 
 const MAX_BOOKINGS_IN_POOL: usize = 1024;
-const MAX_BOOKINGS_OF_USER: usize = 64;
 /// A start may have passed by this much when its call arrives.
 const CALL_TIME: Duration = Duration::from_secs(60);
 
@@ -34,6 +33,24 @@ pub struct BookedDevice {
 }
 
 impl BookedDevice {
+    /// `host_of` names the host with an index.
+    pub fn all(
+        placements: &[DevicePlacement],
+        gpus: &[GpuCapacity],
+        host_of: impl Fn(usize) -> Option<HostName>,
+    ) -> Vec<Self> {
+        let booked = |placement: &DevicePlacement| {
+            let gpu = &gpus[placement.gpu_index];
+            Self {
+                host: host_of(gpu.host_index),
+                gpu: gpu.address,
+                type_id: gpu.placeable.types[placement.type_index].id.clone(),
+                start: placement.start,
+            }
+        };
+        placements.iter().map(booked).collect()
+    }
+
     /// Finds the device's room among one host's GPUs, the first of which has the index `first` in its pool.
     pub fn placement(&self, gpus: &[GpuCapacity], first: usize) -> Option<DevicePlacement> {
         let index = gpus.iter().position(|gpu| gpu.address == self.gpu)?;
@@ -83,14 +100,17 @@ fn check_limits(
     request: &QueuedRequest,
     start: WallTime,
 ) -> Result<(), Problem> {
-    let furthest = pool.quota.book_ahead.unwrap_or(LONGEST_HOLD);
-    if furthest.is_zero() {
+    let furthest = pool.quota.book_ahead();
+    let most = pool.quota.bookings() as usize;
+    if furthest.is_zero() || most == 0 {
         return Err(Problem {
             remedy: "leave the start out, and wait in the queue".into(),
             ..over_quota(pool, "no bookings".into())
         });
     }
-    if start + CALL_TIME < input.now {
+    if start + CALL_TIME < input.now
+        || booked_duration(start, request.duration, input.now).is_zero()
+    {
         return Err(bad_value(
             format!("{start} has passed, as it is {} now", input.now),
             "name a later start, or leave it out",
@@ -106,10 +126,11 @@ fn check_limits(
     let of_user = bookings
         .clone()
         .filter(|other| other.owner == request.owner);
-    if of_user.count() >= MAX_BOOKINGS_OF_USER || bookings.count() >= MAX_BOOKINGS_IN_POOL {
+    if of_user.count() >= most || bookings.count() >= MAX_BOOKINGS_IN_POOL {
         let message = format!(
-            "the pool {} takes {MAX_BOOKINGS_OF_USER} bookings of a user, and {MAX_BOOKINGS_IN_POOL} in all",
-            pool.name
+            "the pool {} takes {} of a user, and {MAX_BOOKINGS_IN_POOL} in all",
+            pool.name,
+            plural(most, "booking")
         );
         return Err(Problem::failed(
             ProblemCode::TooMany,
@@ -154,7 +175,7 @@ pub(super) fn refusal_problem(
     }
 }
 
-/// Reserves room for a new request from `start` on. `host_of` names the host with an index.
+/// Reserves room for a new request from `start` on.
 pub fn reserve(
     pool: &PoolConfig,
     input: SchedulerInput,
@@ -164,7 +185,7 @@ pub fn reserve(
 ) -> Result<Vec<BookedDevice>, Problem> {
     check_limits(pool, &input, request, start)?;
     let gpus = input.gpus.clone();
-    let furthest = input.now + pool.quota.book_ahead.unwrap_or(LONGEST_HOLD);
+    let furthest = input.now + pool.quota.book_ahead();
     let planner = BookingPlanner::new(input);
     let placements = planner.book(request, start).map_err(|refusal| {
         let remedy = match planner
@@ -176,14 +197,5 @@ pub fn reserve(
         };
         refusal_problem(pool, &format!("a booking from {start}"), refusal, remedy)
     })?;
-    let booked = |placement: &DevicePlacement| {
-        let gpu = &gpus[placement.gpu_index];
-        BookedDevice {
-            host: host_of(gpu.host_index),
-            gpu: gpu.address,
-            type_id: gpu.placeable.types[placement.type_index].id.clone(),
-            start: placement.start,
-        }
-    };
-    Ok(placements.iter().map(booked).collect())
+    Ok(BookedDevice::all(&placements, &gpus, host_of))
 }

@@ -75,7 +75,7 @@ impl PoolState {
         if self.clock.boot_id != reading.boot_id {
             let last = self.counters.time;
             if reading.now < last {
-                self.shift_times(reading.now.millis() - last.millis(), 0);
+                self.shift_times(reading.now, reading.now.millis() - last.millis(), 0);
             }
             self.clock = PoolClockAnchor {
                 boot_id: reading.boot_id.clone(),
@@ -97,7 +97,7 @@ impl PoolState {
             Duration::ZERO
         };
         let refund_ms = i64::try_from(refund.as_millis()).unwrap_or(0);
-        self.shift_times(jump, refund_ms);
+        self.shift_times(reading.now, jump, refund_ms);
         self.clock.boot_time_ms = boot_time_ms;
         self.clock.last_before_boot = self
             .clock
@@ -111,8 +111,8 @@ impl PoolState {
         ));
     }
 
-    /// Moves every time by `jump`, and the beginnings from before this boot by `refund` more.
-    fn shift_times(&mut self, jump: i64, refund: i64) {
+    /// Moves every time by `jump`, and the beginnings from before this boot by `refund` more. Past usage keeps its dates.
+    fn shift_times(&mut self, now: WallTime, jump: i64, refund: i64) {
         let last_before_boot = self.clock.last_before_boot;
         let shift_of_start = |began: WallTime| {
             if began <= last_before_boot {
@@ -149,14 +149,9 @@ impl PoolState {
                 lease.renewed = lease.renewed.shifted(shift_of_start(lease.renewed));
             }
         }
-        let open = self
-            .usage
-            .values()
-            .filter(|interval| interval.end.is_none());
-        for mut interval in Vec::from_iter(open.cloned()) {
-            interval.start = interval.start.shifted(shift_of_start(interval.start));
-            self.usage.insert(interval.id, interval);
-        }
+        self.split_open_intervals(now, |start| {
+            now.shifted(shift_of_start(start).saturating_neg())
+        });
         for entry in self.quarantine.values_mut() {
             entry.since = entry.since.shifted(jump);
         }

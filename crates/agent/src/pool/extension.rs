@@ -43,11 +43,7 @@ impl PoolRequest {
         hold_index: usize,
         more: Duration,
     ) -> Result<(), Problem> {
-        if !self.owner_rights.may_use(pool, &self.owner) {
-            return Err(self
-                .owner
-                .refusal(&format!("the pool {} any more", pool.name)));
-        }
+        self.check_owner_is_admitted(pool)?;
         if !(Duration::from_secs(1)..=LONGEST_HOLD).contains(&more) {
             return Err(bad_value(
                 format!("{} is no time to extend a hold by", format_duration(more)),

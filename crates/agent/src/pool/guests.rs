@@ -1,4 +1,4 @@
-//! Which guest a request may name. The pool's commands run as root, so they are given no other. This module is pure.
+//! Who may go on in a pool, and which guest a request may name. The pool's commands run as root, so they are given no other. This module is pure.
 
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{Problem, ProblemCode, RequestState, WallTime, comma_separated};
@@ -6,6 +6,16 @@ use vgpuctl_core::model::{Problem, ProblemCode, RequestState, WallTime, comma_se
 use super::PoolRequest;
 
 impl PoolRequest {
+    /// Refuses a request whose owner the pool no longer admits.
+    pub fn check_owner_is_admitted(&self, pool: &PoolConfig) -> Result<(), Problem> {
+        if self.owner_rights.may_use(pool, &self.owner) {
+            return Ok(());
+        }
+        Err(self
+            .owner
+            .refusal(&format!("the pool {} any more", pool.name)))
+    }
+
     /// Refuses a guest that the pool does not assign to the owner. The answer does not show whether it exists.
     pub fn check_guest_is_assigned(&self, pool: &PoolConfig) -> Result<(), Problem> {
         let Some(guest) = &self.scheduling.guest else {
@@ -70,7 +80,7 @@ impl PoolRequest {
         Err(Problem::failed(
             ProblemCode::GuestBusy,
             format!("another request may have the guest {guest} at the same time"),
-            "extend or release that one, or book this one for after its end",
+            "extend or release that one, or book this one for a time that is free, such as `--start-at now`",
         ))
     }
 }

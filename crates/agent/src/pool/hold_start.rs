@@ -38,6 +38,7 @@ impl RequestLifecyclePass<'_> {
     /// Checks, just before `start` runs, that the guest is still the owner's and the devices nobody else's.
     fn check_guest(
         &self,
+        state: &PoolState,
         request: &PoolRequest,
         partition: &Partition,
         pool: &PoolConfig,
@@ -46,6 +47,20 @@ impl RequestLifecyclePass<'_> {
             return Ok(());
         };
         request.check_guest_is_assigned(pool)?;
+        // The `stop` of an earlier hold that is overdue would shut the guest down again.
+        let has_guest = |other: &PoolRequest| {
+            other.id != request.id
+                && other.scheduling.guest.as_ref() == Some(guest)
+                && other.started < request.started
+                && other.started.is_some()
+        };
+        if state.requests.with_devices().any(has_guest) {
+            return Err(Problem::failed(
+                ProblemCode::GuestBusy,
+                format!("an earlier request still has the guest {guest}"),
+                "make a new request once that one has ended",
+            ));
+        }
         let mut users = partition
             .devices
             .iter()
@@ -85,7 +100,7 @@ impl RequestLifecyclePass<'_> {
             if !are_ready {
                 return self.wake_at(self.now + DEVICE_POLL_INTERVAL);
             }
-            if let Err(refusal) = self.check_guest(request, partition, pool) {
+            if let Err(refusal) = self.check_guest(state, request, partition, pool) {
                 request.progress.awaits_start = false;
                 request.progress.has_start_failed = true;
                 state.history.push(request.history_entry(None, &refusal));

@@ -9,6 +9,7 @@ use vgpuctl_core::model::{
     EndReason, ObjectName, ProblemKind, RequestState, WallTime, comma_separated,
 };
 
+use super::admission::MAX_ENDED_REQUESTS;
 use super::cluster_orders::CONFIRMATION_TIMEOUT;
 use super::context::not_in_pool;
 use super::hold_start::HoldProgress;
@@ -18,7 +19,6 @@ use super::{
     HoldEndProgress, Partition, PartitionOperation, PoolHostContext, PoolRequest, PoolState,
 };
 
-const MAX_ENDED_REQUESTS: usize = 1000;
 const FIRST_REQUEUE_DELAY: Duration = Duration::from_secs(5);
 /// An overdue hold is observed this often, since no event says that a domain has let go of a
 /// device.

@@ -54,7 +54,6 @@ impl PoolHookInvocation {
         kind: PoolHookKind,
         pool: &PoolConfig,
         request: &PoolRequest,
-
         partition: &Partition,
         context: &PoolHostContext,
     ) -> Self {
@@ -75,11 +74,14 @@ impl PoolHookInvocation {
         let ending = request.ending.as_ref();
         let expires = request.expires().unwrap_or_default();
         let stop_at = ending.map_or(expires + pool.grace, |ending| ending.stop_at);
-        let guest = request
-            .scheduling
-            .guest
-            .as_ref()
-            .filter(|_| request.check_guest_is_assigned(pool).is_ok());
+        let guest = request.scheduling.guest.as_ref().filter(|named| {
+            // A guest that has never got the devices may be running for another purpose.
+            let has_started = !request.progress.awaits_start && !request.progress.has_start_failed;
+            let may_be_named = kind != PoolHookKind::Stop
+                || has_started
+                || guests().any(|guest| guest.name == named.as_str());
+            may_be_named && request.check_guest_is_assigned(pool).is_ok()
+        });
         let hostdevs =
             devices().map(|device| hostdev_xml(device.device_ref(), device.is_plain_vf()));
         let variables = vec![

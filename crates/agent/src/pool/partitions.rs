@@ -127,7 +127,7 @@ fn allocate_devices(
     };
     let no_room = |refusal| {
         let cause = if refusal == PlacementRefusal::ReservedForHead {
-            "what it has is promised to a request in the queue"
+            "what it has is promised to a request in the queue, or to a booking"
         } else {
             "it is taken, or out of order"
         };

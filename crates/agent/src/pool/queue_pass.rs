@@ -7,6 +7,7 @@ use vgpuctl_core::model::{EndReason, ObjectName, Problem, RequestState, WallTime
 use vgpuctl_core::schedule::{RemainingQueue, schedule};
 
 use super::allocator::DeviceAllocator;
+use super::bookings::BookedDevice;
 use super::holds::RequestLifecyclePass;
 use super::{PoolInventory, PoolRequest, PoolState};
 
@@ -15,22 +16,17 @@ const BOOKING_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Ends the queued requests whose owner the pool no longer admits, or no longer assigns their guest to.
 fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: WallTime) {
-    let refusal = |request: &PoolRequest| {
-        if !request.owner_rights.may_use(pool, &request.owner) {
-            return Some(
-                request
-                    .owner
-                    .refusal(&format!("the pool {} any more", pool.name)),
-            );
-        }
-        request.check_guest_is_assigned(pool).err()
-    };
     let queued = state
         .requests
         .queued()
         .filter(|request| request.pool == pool.name);
     let forbidden: Vec<(Problem, PoolRequest)> = queued
-        .filter_map(|request| Some((refusal(request)?, request.clone())))
+        .filter_map(|request| {
+            let allowed = request
+                .check_owner_is_admitted(pool)
+                .and_then(|()| request.check_guest_is_assigned(pool));
+            Some((allowed.err()?, request.clone()))
+        })
         .collect();
     for (refusal, mut request) in forbidden {
         request.cancel(now);
@@ -76,6 +72,16 @@ impl RequestLifecyclePass<'_> {
             let inventory = PoolInventory::of(pool, state, self.context);
             let (decision, queue) = schedule(inventory.scheduler_input(now));
             queues.push((pool.name.clone(), queue));
+            let moves: Vec<(u64, Vec<BookedDevice>)> = decision
+                .moved_bookings
+                .iter()
+                .map(|(id, placements)| {
+                    (
+                        *id,
+                        BookedDevice::all(placements, &inventory.capacities, |_| None),
+                    )
+                })
+                .collect();
             let mut allocator = DeviceAllocator::new(&inventory, now);
             let mut starts = Vec::new();
             for (id, placements) in &decision.starts {
@@ -93,6 +99,9 @@ impl RequestLifecyclePass<'_> {
                     request.booked.clear();
                 });
                 state.partitions.insert(partition.name.clone(), partition);
+            }
+            for (id, booked) in moves {
+                state.requests.update(id, |request| request.booked = booked);
             }
             if let Some((evictor, victims)) = decision.eviction {
                 for id in victims {

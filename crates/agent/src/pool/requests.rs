@@ -1,5 +1,6 @@
 //! What a user may do with requests.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -372,6 +373,16 @@ impl PoolRequest {
         }
         self.scheduling.priority = priority;
         Ok(())
+    }
+
+    /// Holds are listed first, then the queue, and then what has ended, the latest first.
+    pub fn list_order(&self) -> impl Ord + use<> {
+        (
+            self.ended.map(Reverse),
+            !self.has_devices(),
+            Reverse(self.scheduling.priority),
+            self.id,
+        )
     }
 
     /// Takes the request out of the queue.

@@ -552,13 +552,7 @@ impl PoolState {
         now: WallTime,
     ) -> Result<(), Problem> {
         if self.overdue_owners(now).contains(owner.id.as_str()) {
-            let message =
-                "you keep a share or a hold beyond its time, and get nothing more until it is free";
-            return Err(Problem::failed(
-                ProblemCode::WrongState,
-                message,
-                "stop its container, or detach its guest",
-            ));
+            return Err(super::admission::owner_overdue());
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ mod health;
 mod interface;
 pub mod job_definitions;
 mod missing;
+mod passthrough;
 mod pause;
 pub mod pool_layouts;
 mod recovery;
@@ -48,6 +49,7 @@ pub use claims::{
 pub use cordon::{change_cordon, cordoned, set_cordoned};
 pub use drift::{DriftController, ReleasedPartsByGpu};
 pub use health::kept_from_nova_on_whole_host;
+pub use passthrough::gpus_to_pass_through;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{GpuObservation, GpuReconcileReport, HostObservation, ReconcileReport};
 pub use selftest::{Assumption, AssumptionResult, TrialResult};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use vgpuctl_api::gpu::{CordonResult, DrainStatus};
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
 
+use crate::drain::drain_status;
 use crate::pool::AuthenticatedUser;
 use crate::reconcile::{GpuReconcileReport, change_cordon};
 use crate::service::queue::off_thread;
 use crate::service::{HostSnapshot, ReconcileMessage, Service, ServiceError, ServiceErrorKind};
-use crate::view::drain_status;
 
 impl HostSnapshot {
     /// Finds a GPU by its PCI address, or by NVML's UUID of the card.
@@ -77,12 +77,18 @@ impl Service {
         self.note_read();
         let snapshot = self.host_snapshot().await?;
         let pools = self.pool_snapshot().await?;
-        let nova = snapshot.config.settings.nova.clone().unwrap_or_default();
-        Ok(drain_status(
-            snapshot.gpu(name)?,
-            &snapshot.report,
-            &pools.state,
-            &nova,
-        ))
+        let host = self.shared_state.host.clone();
+        let name = name.to_owned();
+        off_thread(move || {
+            let gpu_report = snapshot.gpu(&name)?;
+            Ok(drain_status(
+                &host,
+                &snapshot.config,
+                gpu_report,
+                &snapshot.report,
+                &pools.state,
+            )?)
+        })
+        .await
     }
 }

@@ -1,6 +1,5 @@
 //! The calls that queue a request for devices, and give the devices back.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -45,14 +44,7 @@ impl Service {
             };
             let mut listed: Vec<&PoolRequest> =
                 snapshot.state.requests.values().filter(is_listed).collect();
-            listed.sort_by_key(|request| {
-                (
-                    request.ended.map(Reverse),
-                    !request.has_devices(),
-                    Reverse(request.scheduling.priority),
-                    request.id,
-                )
-            });
+            listed.sort_by_key(|request| request.list_order());
             listed.truncate(limit as usize);
             Ok(RequestList {
                 requests: listed

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use uuid::Uuid;
-use vgpuctl_core::model::{DeviceRef, DeviceUse, GuestPlatform, WallTime};
+use vgpuctl_core::model::{
+    DeviceRef, DeviceUse, GuestPlatform, HostDeviceUsers, PciAddress, WallTime,
+};
 
 use super::intervals::HeldDevice;
 use crate::pool::{PoolState, ResourceOwner};
@@ -32,46 +34,90 @@ fn owner_of(usage: &DeviceUse) -> Option<ResourceOwner> {
     })
 }
 
-/// Gives each device that exists outside the pools, with who has it.
-fn live_devices(report: &ReconcileReport) -> BTreeMap<DeviceRef, Option<HeldDevice>> {
-    let mut devices = BTreeMap::new();
-    for gpu_report in report
-        .gpus
-        .iter()
-        .filter(|gpu_report| gpu_report.pool.is_none() && !gpu_report.observed.is_pooled)
-    {
-        let Some(gpu) = &gpu_report.observed.gpu else {
-            continue;
-        };
-        let mut add =
-            |device: DeviceRef, usage: &DeviceUse, type_name: String, mib: Option<u64>| {
-                let held = owner_of(usage).map(|owner| HeldDevice {
-                    device,
-                    gpu: gpu.address,
-                    pool: None,
-                    owner,
-                    type_name,
-                    memory_mib: mib.unwrap_or(0),
-                });
-                devices.insert(device, held);
+/// A device that exists outside the pools.
+struct GuestDevice {
+    gpu: PciAddress,
+    type_name: String,
+    memory_mib: u64,
+    owner: Option<ResourceOwner>,
+    /// A guest's definition names the device. Otherwise its owner is known only as a process.
+    is_named: bool,
+}
+
+impl GuestDevice {
+    fn held(&self, device: DeviceRef) -> Option<HeldDevice> {
+        Some(HeldDevice {
+            device,
+            gpu: self.gpu,
+            pool: None,
+            owner: self.owner.clone()?,
+            type_name: self.type_name.clone(),
+            memory_mib: self.memory_mib,
+        })
+    }
+}
+
+/// The devices outside the pools as they were last seen, with who has them.
+#[derive(Default)]
+pub(super) struct GuestDevices {
+    devices: BTreeMap<DeviceRef, GuestDevice>,
+    pooled_gpus: Vec<PciAddress>,
+}
+
+impl GuestDevices {
+    pub fn of(report: &ReconcileReport) -> Self {
+        let mut all = Self::default();
+        for gpu_report in &report.gpus {
+            if gpu_report.pool.is_some() {
+                all.pooled_gpus.push(gpu_report.pci_address);
+                continue;
+            }
+            let Some(gpu) = &gpu_report.observed.gpu else {
+                continue;
             };
-        let catalogue = gpu.catalogue.as_ref();
-        for (live, usage) in gpu_report.vgpus() {
-            let mib =
-                catalogue.and_then(|catalogue| catalogue.vgpu_type(&live.type_id)?.framebuffer_mib);
-            add(live.device_ref(), usage, gpu.type_name(&live.type_id), mib);
+            if gpu_report.observed.is_pooled {
+                continue;
+            }
+            let mut add =
+                |device: DeviceRef, usage: &DeviceUse, type_name: String, mib: Option<u64>| {
+                    let found = GuestDevice {
+                        gpu: gpu.address,
+                        type_name,
+                        memory_mib: mib.unwrap_or(0),
+                        owner: owner_of(usage),
+                        is_named: report.observed.usage.is_named(device),
+                    };
+                    all.devices.insert(device, found);
+                };
+            let catalogue = gpu.catalogue.as_ref();
+            for (live, usage) in gpu_report.vgpus() {
+                let mib = catalogue
+                    .and_then(|catalogue| catalogue.vgpu_type(&live.type_id)?.framebuffer_mib);
+                add(live.device_ref(), usage, gpu.type_name(&live.type_id), mib);
+            }
+            if let Some(usage) = report.passthrough_use(gpu) {
+                let mib = catalogue.and_then(|catalogue| catalogue.framebuffer_mib());
+                add(
+                    DeviceRef::Pci(gpu.address),
+                    &usage,
+                    "whole GPU".to_owned(),
+                    mib,
+                );
+            }
         }
-        if let Some(usage) = report.passthrough_use(gpu) {
-            let mib = catalogue.and_then(|catalogue| catalogue.framebuffer_mib());
-            add(
-                DeviceRef::Pci(gpu.address),
-                &usage,
-                "whole GPU".to_owned(),
-                mib,
-            );
+        all
+    }
+
+    /// Takes the owners from the guests' definitions alone, as no GPU is observed during a pause.
+    pub fn follow_claims(&mut self, users: &HostDeviceUsers) {
+        for (device, known) in &mut self.devices {
+            let is_named = users.is_named(*device);
+            if is_named || known.is_named {
+                known.owner = owner_of(&users.of_function(&[*device], &Default::default()));
+                known.is_named = is_named;
+            }
         }
     }
-    devices
 }
 
 /// How the guests' intervals differ from an observation.
@@ -82,38 +128,38 @@ pub(super) struct GuestChanges {
 }
 
 impl GuestChanges {
-    /// An interval goes on while the guests cannot be read, and while its guest names a device that is absent.
-    pub fn find(state: &PoolState, report: &ReconcileReport) -> Self {
-        let users = &report.observed.usage;
-        let mut devices = live_devices(report);
+    /// An interval goes on while its guest may be among those that cannot be read, and while its guest names a device
+    /// that is absent.
+    pub fn find(state: &PoolState, live: &GuestDevices, users: &HostDeviceUsers) -> Self {
+        let are_all_known = users.claims.unknown.is_empty();
+        let mut unaccounted: BTreeMap<DeviceRef, HeldDevice> = live
+            .devices
+            .iter()
+            .filter_map(|(device, known)| Some((*device, known.held(*device)?)))
+            .collect();
         let mut ended = Vec::new();
         for interval in state
             .open_intervals()
             .filter(|interval| interval.held.pool.is_none())
         {
             let held = &interval.held;
-            let is_pooled = report
-                .gpus
-                .iter()
-                .any(|other| other.pci_address == held.gpu && other.pool.is_some());
-            let goes_on = match devices.get(&held.device) {
-                _ if !users.claims.unknown.is_empty() => true,
+            let is_named = users.is_named(held.device);
+            let goes_on = match unaccounted.get(&held.device) {
+                _ if live.pooled_gpus.contains(&held.gpu) => false,
+                _ if !are_all_known && !is_named => true,
                 // A driver that is not ready does not describe the type.
-                Some(Some(live)) => {
-                    live.owner == held.owner && (live == held || live.memory_mib == 0)
-                }
-                Some(None) => false,
-                None => !is_pooled && users.is_named(held.device),
+                Some(now) => now.owner == held.owner && (now == held || now.memory_mib == 0),
+                None => is_named && !live.devices.contains_key(&held.device),
             };
             if goes_on {
-                devices.remove(&held.device);
+                unaccounted.remove(&held.device);
             } else {
                 ended.push(interval.id);
             }
         }
         Self {
             ended,
-            opened: devices.into_values().flatten().collect(),
+            opened: unaccounted.into_values().collect(),
         }
     }
 

@@ -61,6 +61,18 @@ impl PoolState {
         }
     }
 
+    /// Ends each open interval at the time that `end_of` gives for its start, and opens its successor `now`.
+    pub(crate) fn split_open_intervals(
+        &mut self,
+        now: WallTime,
+        end_of: impl Fn(WallTime) -> WallTime,
+    ) {
+        for interval in Vec::from_iter(self.open_intervals().cloned()) {
+            self.end_interval(interval.id, end_of(interval.start));
+            self.open_interval(interval.held, now);
+        }
+    }
+
     /// Brings the intervals of the pools' devices up to the partitions. A device counts from when it has been made, and
     /// its hold has begun, until it has left its partition.
     pub(crate) fn account_for_partitions(&mut self, now: WallTime) {

@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use uuid::Uuid;
 use vgpuctl_api::usage::{UsageGrouping, UsageKey};
-use vgpuctl_core::model::{Problem, WallTime};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{HostDeviceUsers, Problem, WallTime};
 
-use super::guests::GuestChanges;
+use super::guests::{GuestChanges, GuestDevices};
 use super::intervals::HeldDevice;
 use super::load::{self, HOUR_MS, LoadReading};
 use super::report::key_of;
 use super::{HourlyLoad, UsageAmounts, UsageInterval, UsageSums, UsageVisibility, store};
 use crate::database::Database;
 use crate::pool::{PoolState, SharedPoolState};
-use crate::reconcile::ReconcileReport;
+use crate::reconcile::{self, ReconcileReport};
 
 /// A daemon that is killed loses the loads of at most this time.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -43,7 +44,9 @@ pub struct UsageRecorder {
     load_totals: UsageSums,
     /// These are the totals of the database, once it has been read.
     stored_totals: Option<UsageSums>,
-    /// The guests have been observed since the daemon's start.
+    /// These are `None` until the GPUs have been observed.
+    guest_devices: Option<GuestDevices>,
+    /// All guests have been read since the daemon's start.
     has_seen_guests: bool,
     /// An earlier run of the daemon has last saved at this time.
     earlier_save: Option<WallTime>,
@@ -86,6 +89,7 @@ impl UsageRecorder {
             last_readings: BTreeMap::new(),
             load_totals: UsageSums::default(),
             stored_totals: None,
+            guest_devices: None,
             has_seen_guests: false,
             earlier_save: None,
             last_save: None,
@@ -104,11 +108,18 @@ impl UsageRecorder {
         self.needs_readings
     }
 
-    /// Takes in an observation. One is made at least once in each `period`.
-    pub fn record(&mut self, report: &ReconcileReport, period: Duration) {
-        if !report.observed.paused && !report.gpus.is_empty() {
-            self.follow_guests(report);
-            self.add_readings(report, period);
+    /// Takes in an observation. One is made at least once in each `[daemon] poll`.
+    pub fn record(&mut self, report: &ReconcileReport, config: &Config) {
+        if report.observed.paused {
+            if let Some(devices) = &mut self.guest_devices {
+                let users = reconcile::claims(&self.shared_state.host, config);
+                devices.follow_claims(&users);
+                self.follow_guests(&users);
+            }
+        } else if !report.gpus.is_empty() {
+            self.guest_devices = Some(GuestDevices::of(report));
+            self.follow_guests(&report.observed.usage);
+            self.add_readings(report, config.settings.poll());
         }
         let Some(state) = self.state() else { return };
         let uptime = self.shared_state.host.kernel.uptime();
@@ -134,10 +145,13 @@ impl UsageRecorder {
         })
     }
 
-    fn follow_guests(&mut self, report: &ReconcileReport) {
-        let Some(state) = self.state() else { return };
-        let changes = GuestChanges::find(&state, report);
-        let has_watched = std::mem::replace(&mut self.has_seen_guests, true);
+    fn follow_guests(&mut self, users: &HostDeviceUsers) {
+        let Some((state, devices)) = self.state().zip(self.guest_devices.as_ref()) else {
+            return;
+        };
+        let changes = GuestChanges::find(&state, devices, users);
+        let has_watched = self.has_seen_guests;
+        self.has_seen_guests |= users.claims.unknown.is_empty();
         if changes == GuestChanges::default() {
             return;
         }

@@ -1,6 +1,5 @@
 //! Makes the API's documents from the agent's state. The command line and the daemon share them.
 
-mod drain;
 mod map;
 mod plan;
 mod pool;
@@ -8,7 +7,6 @@ mod request;
 mod share;
 mod status;
 
-pub use drain::drain_status;
 pub use map::{gpu_map, user_names};
 pub use pool::{device_attributes, device_resource, offered_types, pool_resources};
 pub use request::{

@@ -80,7 +80,8 @@ fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolSummary {
             requests: quota.requests,
             duration_seconds: quota.duration.map(|time| time.as_secs()),
             priority: quota.priority,
-            book_ahead_seconds: quota.book_ahead.map(|time| time.as_secs()),
+            book_ahead_seconds: Some(quota.book_ahead().as_secs()),
+            bookings: Some(quota.bookings()),
         },
     }
 }

@@ -13,7 +13,7 @@ fn warning_of(reason: WaitReason) -> Option<Problem> {
         WaitReason::Room | WaitReason::BookedTime => None,
         WaitReason::BookedRoomLost => Some(Problem::warning(
             ProblemCode::BookingAtRisk,
-            "its room is taken by an overdue hold or is on a GPU that is out of order, and no other is free for its time",
+            "its room has gone to an overdue hold or a request that evicts, or its GPU is cordoned or out of order, and no other is free for its time",
             "it starts if room returns in time; tell the operator",
         )),
         WaitReason::Quota => Some(Problem::warning(

@@ -1,6 +1,5 @@
 //! What users may ask of the leader. The host on which they ask has found out who they are.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,15 +10,16 @@ use vgpuctl_agent::pool::{AuthenticatedUser, IdempotencyKey, key_reused, not_fou
 use vgpuctl_agent::service::ServiceError;
 use vgpuctl_api::request::RequestResource;
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{
-    EndReason, HostName, ObjectName, Problem, ProblemCode, RequestState, WallTime,
-};
+use vgpuctl_core::model::{EndReason, HostName, ObjectName, Problem, RequestState, WallTime};
 
 use super::admission::wait_for_promises;
+use super::holds::silence_of;
 use super::pool_input::PoolInput;
-use super::view::PartIndex;
+use super::view::{HostPresence, PartIndex};
+
 use super::{Leader, ObjectWrite};
 use crate::objects::{ClusterRequest, Versioned};
+use vgpuctl_agent::pool::admission::owner_overdue;
 
 /// A request remembers the idempotency keys of so many extensions.
 const MAX_REMEMBERED_EXTENSIONS: usize = 16;
@@ -147,13 +147,15 @@ impl Leader {
             .filter(|_| request.phase == RequestState::Holding && !is_ending);
         let pool = pool.ok_or_else(|| request.not_extensible())?;
         if view.overdue_owners().contains(request.owner.id.as_str()) {
-            let message = "its owner keeps a share or a hold beyond its time, and gets nothing more until it is free";
-            return Err(Problem::failed(
-                ProblemCode::OwnerOverdue,
-                message,
-                "stop its container, or detach its guest",
-            )
-            .into());
+            return Err(owner_overdue().into());
+        }
+        // A host that does not hear of the extension ends its part at the earlier time, and the hold with it.
+        if let Some(host) = stored
+            .hosts
+            .iter()
+            .find(|host| view.presence(host) != HostPresence::Reporting)
+        {
+            return Err(silence_of(host).into());
         }
         let input = PoolInput::of(view, &parts, pool, ledger, now);
         let hold_index = input
@@ -315,19 +317,11 @@ impl Leader {
                         pool.as_ref()
                             .is_none_or(|pool| pool == request.pool.as_str())
                     })
-                    .map(|request| {
-                        (
-                            request.ended.map(Reverse),
-                            !request.has_devices(),
-                            Reverse(request.scheduling.priority),
-                            request.id,
-                        )
-                    })
                     .collect();
-                listed.sort_unstable();
+                listed.sort_by_key(|request| request.list_order());
                 let ids: Vec<u64> = listed
                     .into_iter()
-                    .map(|(.., id)| id)
+                    .map(|request| request.id)
                     .take(*limit)
                     .skip(*skip)
                     .collect();

@@ -12,11 +12,11 @@ use vgpuctl_core::model::{
 use super::view::{ClusterPool, ClusterView, HostPresence, PartIndex, PartStanding};
 use super::{LeaderObject, ObjectWrite};
 use crate::objects::{ClusterRequest, EndDecision, Ledger, StartDecision};
+use vgpuctl_agent::pool::admission::MAX_ENDED_REQUESTS;
 
 const START_TIMEOUT: Duration = Duration::from_secs(CONFIRMATION_TIMEOUT.as_secs() / 2);
 /// A request whose room was not free after all waits this long for the host's next report.
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-const MAX_ENDED_REQUESTS: usize = 1000;
 /// The ledger has at most so many endings. Further ones wait for the next step.
 pub const MAX_ENDINGS: usize = 256;
 const MAX_CAUSE_CHARACTERS: usize = 400;
@@ -40,7 +40,7 @@ pub fn on_host(host: &HostName, problem: &Problem) -> Problem {
     .with_kind(problem.kind)
 }
 
-fn silence_of(host: &HostName) -> Problem {
+pub fn silence_of(host: &HostName) -> Problem {
     Problem::failed(
         ProblemCode::HostSilent,
         format!("the host {host} has stopped reporting"),
@@ -343,17 +343,12 @@ impl HoldReview<'_> {
             let config = configs
                 .entry((&request.pool, &stored.origin))
                 .or_insert_with(|| self.pools.get(&request.pool)?.config_of(&stored.origin));
-            if config
-                .as_ref()
-                .is_some_and(|config| !request.owner_rights.may_use(config, &request.owner))
+            if let Some(config) = config
+                && let Err(refusal) = request.check_owner_is_admitted(config)
             {
                 let mut stored = stored.clone();
                 stored.request.cancel(self.now);
-                stored.request.errors = vec![
-                    request
-                        .owner
-                        .refusal(&format!("the pool {} any more", request.pool)),
-                ];
+                stored.request.errors = vec![refusal];
                 forbidden.push((request.id, stored));
             }
         }

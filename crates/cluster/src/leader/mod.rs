@@ -237,8 +237,15 @@ impl Leader {
             .retain(|(host, serial), _| view.is_proposed(host, *serial));
         self.outlooks.clear();
         for pool in pools.values() {
-            let outlook =
-                queue::schedule_pool(view, &parts, pool, &mut ledger, &mut self.refusals, now);
+            let outlook = queue::schedule_pool(
+                view,
+                &parts,
+                pool,
+                &mut ledger,
+                &mut self.refusals,
+                &mut writes,
+                now,
+            );
             self.outlooks.insert(pool.config.name.clone(), outlook);
         }
         if ledger.next_unreserved_id.saturating_sub(self.next_id) < RESERVED_IDS / 2 {

@@ -175,6 +175,13 @@ impl Leader {
                 "see `vgpuctl cluster status`",
             ));
         }
+        if self.awaits_extension(stored) {
+            problems.push(Problem::warning(
+                ProblemCode::HostSilent,
+                "a host has not confirmed the extension yet, and ends the hold at the earlier time unless it hears of it",
+                "see `vgpuctl cluster status` if this lasts",
+            ));
+        }
         problems.retain(|problem| !resource.problems.contains(problem));
         resource
             .problems
@@ -202,6 +209,21 @@ impl Leader {
         stored.request.phase == RequestState::Holding && !stored.hosts.iter().all(has_heard)
     }
 
+    /// Says whether a host has yet to hear that the hold has been extended.
+    fn awaits_extension(&self, stored: &ClusterRequest) -> bool {
+        if stored.request.phase != RequestState::Holding || stored.extensions.is_empty() {
+            return false;
+        }
+        let hosts = stored
+            .hosts
+            .iter()
+            .filter_map(|name| self.view.hosts.get(name));
+        hosts.flat_map(|host| &host.report.pools.parts).any(|part| {
+            part.request.id == stored.request.id
+                && part.request.scheduling.duration < stored.request.scheduling.duration
+        })
+    }
+
     /// Says whether a request is about to change by itself, so that an answer is worth holding back.
     pub fn is_moving(&self, id: u64, now: WallTime) -> bool {
         let Some(stored) = self.view.request(id) else {
@@ -214,6 +236,6 @@ impl Leader {
                 .ending
                 .as_ref()
                 .is_some_and(|ending| ending.stop_at <= now);
-        is_starting || self.awaits_hosts(stored) || is_stopping
+        is_starting || self.awaits_hosts(stored) || is_stopping || self.awaits_extension(stored)
     }
 }

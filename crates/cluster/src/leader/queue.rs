@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use vgpuctl_agent::pool::admission::check_quota_amount;
+use vgpuctl_agent::pool::admission::{check_quota_amount, owner_overdue};
+use vgpuctl_agent::pool::bookings::BookedDevice;
 use vgpuctl_agent::pool::cluster_orders::{AttemptId, OrderedDevice};
 use vgpuctl_core::capacity::{DevicePlacement, GpuCapacity};
 use vgpuctl_core::model::{EndReason, HostName, Problem, ProblemCode, WallTime};
@@ -11,6 +12,7 @@ use vgpuctl_core::schedule::{
     RemainingQueue, SchedulerInput, StartEstimate, estimated_count, schedule_at_most,
 };
 
+use super::ObjectWrite;
 use super::holds::{MAX_ENDINGS, ending_for};
 use super::pool_input::{OpenProposal, PoolInput};
 use super::view::{ClusterPool, ClusterView, PartIndex};
@@ -91,13 +93,7 @@ fn judge_proposal(
 ) -> Result<(), Problem> {
     let owner = &input.holds[proposal.hold_index].owner;
     if view.overdue_owners().contains(&**owner) {
-        let message =
-            "you keep a share or a hold beyond its time, and get nothing more until it is free";
-        return Err(Problem::failed(
-            ProblemCode::OwnerOverdue,
-            message,
-            "stop its container, or detach its guest",
-        ));
+        return Err(owner_overdue());
     }
     let owned = input.holds.iter().filter(|hold| hold.owner == *owner);
     let held = owned.fold((0, 0), |(devices, mib), hold| {
@@ -121,7 +117,7 @@ fn judge_proposal(
     )?;
     if !leaves_queue_alone(input, proposal.hold_index) {
         let message = format!(
-            "the room in the pool {} is promised to a request in the queue",
+            "the room in the pool {} is promised to a request in the queue, or to a booking",
             pool.config.name
         );
         return Err(Problem::failed(
@@ -184,6 +180,7 @@ pub fn schedule_pool(
     pool: &ClusterPool<'_>,
     ledger: &mut Ledger,
     refusals: &mut BTreeMap<(HostName, u64), Problem>,
+    writes: &mut Vec<ObjectWrite>,
     now: WallTime,
 ) -> QueueOutlook {
     let PoolInput {
@@ -230,6 +227,19 @@ pub fn schedule_pool(
             placements,
             booking.map(|stored| stored.request.duration_from(now)),
         ));
+    }
+    for (id, placements) in &decision.moved_bookings {
+        let Some(stored) = view.requests.get(id) else {
+            continue;
+        };
+        let mut moved = stored.value.clone();
+        moved.request.booked = BookedDevice::all(placements, &gpus, |index| {
+            Some(pool.members.get(index)?.name.clone())
+        });
+        let write = ObjectWrite::of_request(Some(stored.version), moved);
+        if writes.iter().all(|other| other.name != write.name) {
+            writes.push(write);
+        }
     }
     if let Some((evictor, victims)) = decision.eviction {
         let room = MAX_ENDINGS.saturating_sub(ledger.endings.len());

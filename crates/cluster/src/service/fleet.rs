@@ -3,18 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
 use tokio::sync::Mutex;
 use vgpuctl_agent::pool::AuthenticatedUser;
-use vgpuctl_agent::reconcile::pause_refusal;
 use vgpuctl_agent::service::ServiceError;
-use vgpuctl_api::cluster::ClusterHostStatus;
-use vgpuctl_api::fleet::{Caller, CallerPool, Fleet, FleetGpu, FleetHost};
-use vgpuctl_api::status::GpuStatus;
+use vgpuctl_api::fleet::{Caller, CallerPool, Fleet};
 use vgpuctl_core::config::{ApiRole, PoolConfig};
-use vgpuctl_core::model::{DeviceUseState, Problem, ProblemCode, ProblemKind};
 
 use super::ClusterService;
+use super::status::{differing_pools, unreadable_report};
+use crate::summary::HostSummary;
 
 /// A summary is used again for this long, however many ask for it.
 const MAX_AGE: Duration = Duration::from_secs(2);
@@ -26,89 +23,44 @@ type FleetDocument = Result<Arc<[u8]>, ServiceError>;
 #[derive(Default)]
 pub struct FleetCache([Mutex<Option<(Instant, FleetDocument)>>; 2]);
 
-fn fleet_gpu(gpu: GpuStatus) -> FleetGpu {
-    let is_in_use =
-        |kind: &DeviceUseState| matches!(kind, DeviceUseState::Held | DeviceUseState::Claimed);
-    let mut uses: Vec<DeviceUseState> = gpu.vgpus.iter().map(|vgpu| vgpu.kind).collect();
-    uses.extend(gpu.passthrough.map(|whole| whole.kind));
-    let mut problems = gpu.problems;
-    for fault in gpu.health.faults {
-        if problems
-            .iter()
-            .all(|problem| !problem.message.contains(&fault.message))
-        {
-            problems.push(Problem::warning(
-                ProblemCode::GpuDegraded,
-                fault.message,
-                fault.remedy,
-            ));
-        }
-    }
-    FleetGpu {
-        pci_address: gpu.pci_address,
-        model: gpu.model,
-        state: gpu.state,
-        health: gpu.health.state,
-        pool: gpu.pool,
-        cordoned: gpu.cordoned,
-        devices: if uses.is_empty() {
-            gpu.mig_instances.len()
-        } else {
-            uses.len()
-        },
-        devices_in_use: uses.into_iter().filter(is_in_use).count(),
-        problems,
-    }
-}
-
-fn fleet_host(host: ClusterHostStatus) -> FleetHost {
-    let mut problems = host.problems;
-    if host.silent {
-        let message = format!(
-            "the host {} has stopped reporting, so none of its room is used",
-            host.name
-        );
-        problems.insert(
-            0,
-            Problem::failed(
-                ProblemCode::HostSilent,
-                message,
-                "check its daemon, and its way to the store",
-            ),
-        );
-    }
-    if host.paused
-        && problems
-            .iter()
-            .all(|problem| problem.code != ProblemCode::Paused)
-    {
-        problems.push(pause_refusal().with_kind(ProblemKind::Warning));
-    }
-    let gpus: Vec<FleetGpu> = host
-        .gpus
-        .iter()
-        .filter_map(|gpu| GpuStatus::deserialize(gpu).ok())
-        .map(fleet_gpu)
-        .collect();
-    if gpus.len() < host.gpus.len() {
-        let message = format!("some GPUs of {} cannot be read from its report", host.name);
-        problems.push(Problem::warning(
-            ProblemCode::HostSilent,
-            message,
-            "run the same version of vgpuctl on every host",
-        ));
-    }
-    FleetHost {
-        name: host.name,
-        age_seconds: host.age_seconds,
-        silent: host.silent,
-        paused: host.paused,
-        gpus,
-        problems,
-    }
-}
-
 impl ClusterService {
+    async fn read_fleet(&self, user: &AuthenticatedUser) -> Result<Fleet, ServiceError> {
+        let Some(member) = self.member().await? else {
+            let summary = HostSummary::of(&self.own_report().await?);
+            return Ok(Fleet {
+                name: self.cluster_name()?,
+                hosts: vec![summary.into_fleet_host(self.own_name()?, Duration::ZERO)],
+                problems: Vec::new(),
+            });
+        };
+        let listing = member.store.list_summaries().await?;
+        let mut summaries = Vec::new();
+        let mut problems = Vec::new();
+        for object in listing.objects {
+            let age = object.age_at(listing.now);
+            let (Ok(name), Some(mut summary)) = (object.name.parse(), object.value) else {
+                problems.push(unreadable_report(&object.name));
+                continue;
+            };
+            if summary.has_readers && !user.is_administrator && name != member.name {
+                summary.drop_problems();
+            }
+            summaries.push((name, age, summary));
+        }
+        let pools = summaries
+            .iter()
+            .flat_map(|(name, _, summary)| summary.pools.iter().map(move |pool| (name, pool)));
+        problems.extend(differing_pools(pools));
+        Ok(Fleet {
+            name: member.settings.name.to_string(),
+            hosts: summaries
+                .into_iter()
+                .map(|(name, age, summary)| summary.into_fleet_host(name, age))
+                .collect(),
+            problems,
+        })
+    }
+
     /// Gives the JSON of a [`Fleet`].
     pub async fn fleet(&self, user: &AuthenticatedUser) -> FleetDocument {
         self.service.note_read();
@@ -118,14 +70,10 @@ impl ClusterService {
         if let Some((_, document)) = cached.as_ref().filter(|(made, _)| made.elapsed() < MAX_AGE) {
             return document.clone();
         }
-        let document = self.status(user).await.map(|status| {
-            let fleet = Fleet {
-                name: status.name,
-                hosts: status.hosts.into_iter().map(fleet_host).collect(),
-                problems: status.problems,
-            };
-            serde_json::to_vec(&fleet).unwrap_or_default().into()
-        });
+        let document = self
+            .read_fleet(user)
+            .await
+            .map(|fleet| serde_json::to_vec(&fleet).unwrap_or_default().into());
         *cached = Some((Instant::now(), document.clone()));
         document
     }

@@ -1,12 +1,13 @@
 //! The view of every host. It is read from the store, and so needs no leader.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::Value;
 use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::pool::cluster_orders::PoolOrders;
-use vgpuctl_agent::pool::cluster_report::{PoolReport, PoolRules};
+use vgpuctl_agent::pool::cluster_report::PoolReport;
 use vgpuctl_agent::service::ServiceError;
 use vgpuctl_agent::view::offered_types;
 use vgpuctl_api::cluster::{ClusterHostStatus, ClusterStatus};
@@ -18,6 +19,7 @@ use crate::election::current_leader;
 use crate::member::report_of;
 use crate::objects::{HostReport, ObjectKind};
 use crate::store::ObjectFilter;
+use crate::summary::PoolLimits;
 
 fn free_room(pool: &PoolReport) -> Vec<OfferedVgpuType> {
     let mut free: Vec<OfferedVgpuType> = Vec::new();
@@ -73,22 +75,25 @@ fn keep_summary(report: &mut HostReport) {
     }
 }
 
-fn differing_pools(reports: &[(HostName, Duration, HostReport)]) -> Vec<Problem> {
-    let limits = |rules: &PoolRules| (rules.quota, rules.grace, rules.max_requeues);
-    let mut first: BTreeMap<&ObjectName, (&HostName, &PoolRules)> = BTreeMap::new();
+pub(super) fn differing_pools<'a, L: Borrow<PoolLimits>>(
+    pools: impl Iterator<Item = (&'a HostName, L)>,
+) -> Vec<Problem> {
+    let mut first: BTreeMap<ObjectName, (&HostName, L)> = BTreeMap::new();
     let mut problems = BTreeMap::new();
-    for (host, _, report) in reports {
-        for pool in &report.pools.pools {
-            let (other, rules) = *first.entry(&pool.name).or_insert((host, &pool.rules));
-            if limits(rules) != limits(&pool.rules) {
+    for (host, limits) in pools {
+        let name = limits.borrow().name.clone();
+        match first.get(&name) {
+            None => _ = first.insert(name, (host, limits)),
+            Some((_, earlier)) if earlier.borrow() == limits.borrow() => {}
+            Some((other, _)) => {
                 let message = format!(
-                    "the pool {} has other limits on {host} than on {other}, and the strictest hold",
-                    pool.name
+                    "the pool {name} has other limits on {host} than on {other}, and the strictest hold"
                 );
-                problems.entry(&pool.name).or_insert(Problem::warning(
+                let remedy = "give it the same `quota`, `grace` and `max_requeues` on every host";
+                problems.entry(name).or_insert(Problem::warning(
                     ProblemCode::PoolsDiffer,
                     message,
-                    "give it the same `quota`, `grace` and `max_requeues` on every host",
+                    remedy,
                 ));
             }
         }
@@ -96,7 +101,26 @@ fn differing_pools(reports: &[(HostName, Duration, HostReport)]) -> Vec<Problem>
     problems.into_values().collect()
 }
 
+pub(super) fn unreadable_report(name: &str) -> Problem {
+    Problem::warning(
+        ProblemCode::HostSilent,
+        format!("the report of {name:?} cannot be read, so that host is not used"),
+        "run the same version of vgpuctl on every host",
+    )
+}
+
 impl ClusterService {
+    /// Gives the report of a host that is in no cluster.
+    pub(super) async fn own_report(&self) -> Result<HostReport, ServiceError> {
+        self.service.host_snapshot().await?;
+        self.service.pool_snapshot().await?;
+        Ok(report_of(
+            &self.service,
+            Duration::MAX,
+            &PoolOrders::default(),
+        )?)
+    }
+
     /// Only an administrator gets more than a summary of another host that has `readers`.
     pub async fn status(&self, user: &AuthenticatedUser) -> Result<ClusterStatus, ServiceError> {
         let mut status = ClusterStatus {
@@ -106,9 +130,7 @@ impl ClusterService {
             problems: Vec::new(),
         };
         let Some(member) = self.member().await? else {
-            self.service.host_snapshot().await?;
-            self.service.pool_snapshot().await?;
-            let report = report_of(&self.service, Duration::MAX, &PoolOrders::default())?;
+            let report = self.own_report().await?;
             status.name = self.cluster_name()?;
             status
                 .hosts
@@ -129,22 +151,19 @@ impl ClusterService {
                     }
                     reports.push((name, age, report));
                 }
-                _ => {
-                    let message = format!(
-                        "the report of {:?} cannot be read, so that host is not used",
-                        object.name
-                    );
-                    status.problems.push(Problem::warning(
-                        ProblemCode::HostSilent,
-                        message,
-                        "run the same version of vgpuctl on every host",
-                    ));
-                }
+                _ => status.problems.push(unreadable_report(&object.name)),
             }
         }
         status.name = member.settings.name.to_string();
         status.leader = current_leader(&member.store).await?;
-        status.problems.extend(differing_pools(&reports));
+        let pools = reports.iter().flat_map(|(name, _, report)| {
+            report
+                .pools
+                .pools
+                .iter()
+                .map(move |pool| (name, PoolLimits::of(pool)))
+        });
+        status.problems.extend(differing_pools(pools));
         status.hosts = reports
             .into_iter()
             .map(|(name, age, report)| host_status(name, age, report))

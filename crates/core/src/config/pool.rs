@@ -135,9 +135,21 @@ pub struct UserQuota {
     /// A booking may start at most this far in the future.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub book_ahead: Option<Duration>,
+    /// A user may have this many bookings that have not started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bookings: Option<u32>,
 }
 
 impl UserQuota {
+    /// Without a limit, one user's bookings could keep every long request out of a pool.
+    pub fn book_ahead(&self) -> Duration {
+        self.book_ahead.unwrap_or(Duration::from_hours(30 * 24))
+    }
+
+    pub fn bookings(&self) -> u32 {
+        self.bookings.unwrap_or(8)
+    }
+
     /// Gives the lower of each limit.
     pub fn strictest(self, other: Self) -> Self {
         fn lower<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
@@ -149,7 +161,8 @@ impl UserQuota {
             requests: lower(self.requests, other.requests),
             duration: lower(self.duration, other.duration),
             priority: lower(self.priority, other.priority),
-            book_ahead: lower(self.book_ahead, other.book_ahead),
+            book_ahead: Some(self.book_ahead().min(other.book_ahead())),
+            bookings: Some(self.bookings().min(other.bookings())),
         }
     }
 
@@ -302,6 +315,7 @@ impl PoolConfig {
             "duration",
             "priority",
             "book_ahead",
+            "bookings",
         ];
         let Some(quota) = keys.table(reader, "quota", &known) else {
             return;
@@ -311,6 +325,7 @@ impl PoolConfig {
             devices: number("devices", 0..=1_000_000),
             memory_gb: number("memory_gb", 0..=1_000_000),
             requests: number("requests", 0..=1_000_000),
+            bookings: number("bookings", 0..=1024),
             priority: number("priority", PRIORITIES),
             duration: quota.duration(reader, "duration", 1..=YEAR_SECONDS),
             book_ahead: quota.duration(reader, "book_ahead", 0..=YEAR_SECONDS),
@@ -343,7 +358,7 @@ impl PoolConfig {
                     }
                     text.parse()
                 };
-                assignment.guests.extend(reader.parsed(
+                assignment.guests.extend(reader.parsed_text(
                     name,
                     "write the domain's name as `virsh list --all` shows it",
                     parse,

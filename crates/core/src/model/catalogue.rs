@@ -27,6 +27,13 @@ pub struct TypeCatalogue {
 }
 
 impl TypeCatalogue {
+    /// Gives the MIG profiles that have no suffix such as `+me`.
+    pub fn plain_profiles(&self) -> impl Iterator<Item = &MigProfile> {
+        self.profiles
+            .iter()
+            .filter(|profile| profile.name.suffix.is_empty())
+    }
+
     pub fn vgpu_type(&self, id: &VgpuTypeId) -> Option<&VgpuType> {
         self.types.iter().find(|vgpu_type| vgpu_type.id == *id)
     }

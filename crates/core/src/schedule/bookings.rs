@@ -1,8 +1,9 @@
 //! The part of a pass that keeps each booking's room, and starts the bookings that are due.
 //!
 //! A booking stores the placements that it was given, and everything after it goes around them. It gets others only
-//! if those are lost, as to a failed GPU or an overdue hold.
+//! if those are lost, as to a failed GPU, an overdue hold or a request that evicts.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::calendar::{Period, PoolOccupancy};
@@ -21,6 +22,35 @@ pub struct Booking {
     /// A placement whose GPU or type has gone is left out.
     pub placements: Vec<DevicePlacement>,
 }
+
+/// A booking that has not started in this pass.
+pub(super) struct WaitingBooking {
+    request: QueuedRequest,
+    period: Period,
+    /// It has all of its room.
+    is_whole: bool,
+    /// It waits for this, besides its time and its room.
+    other_reason: Option<WaitReason>,
+}
+
+impl WaitingBooking {
+    fn estimate(&self) -> StartEstimate {
+        let wait_reason = match self.other_reason {
+            Some(reason) => reason,
+            None if self.is_whole => WaitReason::BookedTime,
+            None => WaitReason::BookedRoomLost,
+        };
+        StartEstimate {
+            position: None,
+            start: self.is_whole.then_some(self.period.from),
+            is_promised: wait_reason == WaitReason::BookedTime,
+            wait_reason,
+        }
+    }
+}
+
+/// A booking that is out of the calendar: its index among those that wait, and the placements that it had.
+pub(super) type LiftedBooking = (usize, Vec<DevicePlacement>);
 
 /// Gives the time that a booking is held for if it starts now.
 pub fn booked_duration(start: WallTime, duration: Duration, now: WallTime) -> Duration {
@@ -70,7 +100,9 @@ impl SchedulerPass {
         let moved = timeline.place(&self.calendar, &request.demand, period.until);
         self.calendar
             .reserve(request, moved.as_ref().unwrap_or(&remains), period);
-        moved.is_some()
+        let Some(moved) = moved else { return false };
+        self.moved_bookings.insert(request.id, moved);
+        true
     }
 
     /// Gives the placements of a booking that is due, if its own room or any other is free now.
@@ -120,42 +152,77 @@ impl SchedulerPass {
         let mut starts = Vec::new();
         for (request, booking, period, is_whole) in bookings {
             let is_due = booking.start <= now && request.not_before <= now;
-            let wait_reason = if request.is_owner_overdue {
-                WaitReason::OverdueHold
+            let other_reason = if request.is_owner_overdue {
+                Some(WaitReason::OverdueHold)
             } else if is_due
                 && !self
                     .quota_usage
                     .allows(&request.owner, request.quota_amount)
             {
-                WaitReason::Quota
-            } else if is_whole {
-                WaitReason::BookedTime
+                Some(WaitReason::Quota)
             } else {
-                WaitReason::BookedRoomLost
+                None
             };
-            let may_start = is_due
-                && starts.len() < max_starts
-                && matches!(
-                    wait_reason,
-                    WaitReason::BookedTime | WaitReason::BookedRoomLost
-                );
+            let may_start = is_due && starts.len() < max_starts && other_reason.is_none();
             if may_start && let Some(placements) = self.take_room(request, period) {
                 let started = QueuedRequest {
                     duration: booked_duration(booking.start, request.duration, now),
                     ..request.clone()
                 };
                 self.start(&started, &placements);
+                self.moved_bookings.remove(&request.id);
                 starts.push((request.id, placements));
                 continue;
             }
-            let estimate = StartEstimate {
-                position: None,
-                start: is_whole.then_some(period.from),
-                is_promised: wait_reason == WaitReason::BookedTime,
-                wait_reason,
-            };
-            self.booking_estimates.push((request.id, estimate));
+            self.waiting_bookings.push(WaitingBooking {
+                request: request.clone(),
+                period,
+                is_whole,
+                other_reason,
+            });
         }
         starts
+    }
+
+    pub(super) fn booking_estimates(&self) -> impl Iterator<Item = (u64, StartEstimate)> {
+        self.waiting_bookings
+            .iter()
+            .map(|booking| (booking.request.id, booking.estimate()))
+    }
+
+    /// Takes other owners' bookings of a lower priority out of the calendar, and gives the highest first.
+    pub(super) fn lift_bookings_below(&mut self, head: &QueuedRequest) -> Vec<LiftedBooking> {
+        let mut lifted = Vec::new();
+        for (index, WaitingBooking { request, .. }) in self.waiting_bookings.iter().enumerate() {
+            if request.priority < head.priority && request.owner != head.owner {
+                lifted.push((index, self.calendar.remove(request.id)));
+            }
+        }
+        lifted.sort_by_key(|(index, _)| Reverse(self.waiting_bookings[*index].request.priority));
+        lifted
+    }
+
+    /// Enters lifted bookings again, each in its own room or in other, unless the head needs that.
+    pub(super) fn rebook_around(&mut self, head: &QueuedRequest, lifted: Vec<LiftedBooking>) {
+        let mut timeline = PoolCapacityTimeline::of(&self.input);
+        let placements = timeline.wait_for(self, head).unwrap_or_default();
+        let head_period = Period {
+            from: timeline.now,
+            until: self.free_time(head, timeline.now) + self.input.handover,
+        };
+        self.calendar.reserve(head, &placements, head_period);
+        let mut bookings = std::mem::take(&mut self.waiting_bookings);
+        for (index, placements) in &lifted {
+            let booking = &mut bookings[*index];
+            booking.is_whole = self.reserve_what_fits(&booking.request, placements, booking.period);
+        }
+        for (index, _) in lifted {
+            let booking = &mut bookings[index];
+            booking.is_whole =
+                booking.is_whole || self.move_booking(&booking.request, booking.period);
+        }
+        self.waiting_bookings = bookings;
+        self.calendar.remove(head.id);
+        self.unplaced.clear();
     }
 }

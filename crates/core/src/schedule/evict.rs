@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{QueuedRequest, SchedulerInput, release_holds};
+use super::timeline::PoolCapacityTimeline;
+use super::{QueuedRequest, SchedulerInput, SchedulerPass, release_holds};
 use crate::capacity::{self, DeviceDemand, GpuCapacity};
 use crate::model::{VgpuTypeId, WallTime};
 
@@ -23,12 +24,55 @@ struct EvictionSearch<'a> {
     trials: u32,
 }
 
+impl SchedulerPass {
+    /// Ends the holds, and displaces the bookings, that keep the head from starting. Gives the ids of those holds.
+    pub(super) fn evict_for(&mut self, head: &QueuedRequest) -> Vec<u64> {
+        let soonest = self.input.now + self.input.grace;
+        let Some(victims) = victims(&self.input, head, soonest) else {
+            return Vec::new();
+        };
+        let mut lifted = Vec::new();
+        if !self.would_start_after(&victims, head, soonest) {
+            let whole_calendar = self.calendar.clone();
+            lifted = self.lift_bookings_below(head);
+            if lifted.is_empty() || !self.would_start_after(&victims, head, soonest) {
+                self.calendar = whole_calendar;
+                return Vec::new();
+            }
+        }
+        let mut evicted = Vec::new();
+        for victim in victims {
+            let hold = &mut self.input.holds[victim];
+            evicted.extend(hold.evictable_request.take().map(|(id, _)| id));
+            hold.frees_at = Some(soonest);
+        }
+        if !lifted.is_empty() {
+            self.rebook_around(head, lifted);
+        }
+        evicted
+    }
+
+    /// Says whether an eviction would start the head. It would not if a booking has the room that it makes.
+    fn would_start_after(
+        &self,
+        victims: &[usize],
+        head: &QueuedRequest,
+        soonest: WallTime,
+    ) -> bool {
+        if self.calendar.is_empty() {
+            return true;
+        }
+        let mut timeline = PoolCapacityTimeline::of(&self.input);
+        release_holds(&mut timeline.gpus, |hold_index| {
+            victims.contains(&hold_index)
+        });
+        timeline.advance_to(soonest);
+        timeline.wait_for(self, head).is_some() && timeline.now <= soonest + self.input.grace
+    }
+}
+
 /// Gives the indexes of the holds to evict, or `None` if no eviction would make room by `soonest`.
-pub fn victims(
-    input: &SchedulerInput,
-    head: &QueuedRequest,
-    soonest: WallTime,
-) -> Option<Vec<usize>> {
+fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: WallTime) -> Option<Vec<usize>> {
     let holds = &input.holds;
     // A hold's room is free a grace period after its end, so these are the holds that end within a victim's grace.
     let ends_anyway = |hold_index: usize| {

@@ -117,7 +117,7 @@ impl RemainingQueue {
                 },
             );
         }
-        estimates.extend(&pass.booking_estimates);
+        estimates.extend(pass.booking_estimates());
         (QueueForecast { pass, groups }, estimates)
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Requests go by priority, and then by arrival. The first that has to wait is the head. It gets a reservation for the
 //! earliest time at which holds have made room for it, and a later request starts only if it does not delay that.
-//! Bookings come before them all: each has its room from its own start on, and nothing is placed in its way.
+//! Bookings come before them all: each has its room from its own start on, and nothing is placed in its way. Only a
+//! head that could evict the booking's hold may take that room.
 //!
 //! The agent's `pool/queue_pass.rs` calls the scheduler for a host's pool, and the cluster's `leader/queue.rs` for a cluster's.
 
@@ -15,10 +16,11 @@ mod quota_usage;
 mod timeline;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bookings::WaitingBooking;
 use calendar::{BookingCalendar, Period, PoolOccupancy};
 use quota_usage::QuotaUsage;
 use timeline::PoolCapacityTimeline;
@@ -75,6 +77,8 @@ pub struct SchedulerDecision {
     pub starts: Vec<(u64, Vec<DevicePlacement>)>,
     /// These are the ids of the head and of the requests that it evicts.
     pub eviction: Option<(u64, Vec<u64>)>,
+    /// These bookings have lost their room and found other, which the caller stores.
+    pub moved_bookings: BTreeMap<u64, Vec<DevicePlacement>>,
 }
 
 /// What a request waits for.
@@ -114,7 +118,7 @@ pub fn schedule_at_most(
     let mut pass = SchedulerPass::new(input);
     let mut decision = SchedulerDecision {
         starts: pass.keep_bookings(&bookings, max_starts),
-        eviction: None,
+        ..SchedulerDecision::default()
     };
     let mut still_waiting = Vec::new();
     for request in queue {
@@ -122,23 +126,28 @@ pub fn schedule_at_most(
             still_waiting.push((request, WaitReason::Room));
             continue;
         }
-        match pass.decide_turn(&request) {
+        let mut outcome = pass.decide_turn(&request);
+        if request.may_evict && matches!(outcome, RequestSchedulingOutcome::BecomesHead) {
+            let evicted = pass.evict_for(&request);
+            if !evicted.is_empty() {
+                decision.eviction = Some((request.id, evicted));
+            }
+            // A booking may have been all that was in its way.
+            outcome = pass.decide_turn(&request);
+        }
+        match outcome {
             RequestSchedulingOutcome::Starts(placements) => {
                 pass.start(&request, &placements);
                 decision.starts.push((request.id, placements));
             }
             RequestSchedulingOutcome::BecomesHead => {
-                let evicted = pass.make_head(&request);
-                decision.eviction = if evicted.is_empty() {
-                    None
-                } else {
-                    Some((request.id, evicted))
-                };
+                pass.make_head(&request);
                 still_waiting.push((request, WaitReason::Room));
             }
             RequestSchedulingOutcome::Waits(reason) => still_waiting.push((request, reason)),
         }
     }
+    decision.moved_bookings = std::mem::take(&mut pass.moved_bookings);
     (
         decision,
         RemainingQueue {
@@ -157,7 +166,7 @@ impl RemainingQueue {
 
     /// Gives the id and the estimate of each booking that has not started.
     pub fn booking_estimates(&self) -> impl Iterator<Item = (u64, StartEstimate)> {
-        self.pass.booking_estimates.iter().copied()
+        self.pass.booking_estimates()
     }
 
     /// Gives the ids of the requests that wait, in order, and what each waits for.
@@ -226,7 +235,8 @@ struct SchedulerPass {
     quota_usage: QuotaUsage,
     reservation: Option<QueueHeadReservation>,
     calendar: BookingCalendar,
-    booking_estimates: Vec<(u64, StartEstimate)>,
+    waiting_bookings: Vec<WaitingBooking>,
+    moved_bookings: BTreeMap<u64, Vec<DevicePlacement>>,
     /// These demands have found no place since the last start, each with whether it would last beyond the head's
     /// reserved start, and with its duration if there are bookings. A long queue has few different ones.
     unplaced: BTreeSet<(DeviceDemand, bool, Option<Duration>)>,
@@ -252,7 +262,8 @@ impl SchedulerPass {
         }
         Self {
             calendar: BookingCalendar::new(&input),
-            booking_estimates: Vec::new(),
+            waiting_bookings: Vec::new(),
+            moved_bookings: BTreeMap::new(),
             input,
             lasting_gpus,
             quota_usage,
@@ -457,22 +468,8 @@ impl SchedulerPass {
         self.quota_usage.allows(&reservation.request.owner, both)
     }
 
-    /// Makes the reservation for the head, and gives the ids of the requests that it evicts.
-    fn make_head(&mut self, head: &QueuedRequest) -> Vec<u64> {
-        let soonest = self.input.now + self.input.grace;
-        let mut evicted = Vec::new();
-        if head.may_evict
-            && let Some(victims) = evict::victims(&self.input, head, soonest)
-            && self.would_start_after(&victims, head, soonest)
-        {
-            for victim in victims {
-                let hold = &mut self.input.holds[victim];
-                if let Some((id, _)) = hold.evictable_request.take() {
-                    evicted.push(id);
-                }
-                hold.frees_at = Some(soonest);
-            }
-        }
+    /// Makes the reservation for the head.
+    fn make_head(&mut self, head: &QueuedRequest) {
         let mut at_start = PoolCapacityTimeline::of(&self.input);
         self.reservation = at_start
             .wait_for(self, head)
@@ -481,24 +478,5 @@ impl SchedulerPass {
                 placements,
                 at_start,
             });
-        evicted
-    }
-
-    /// Says whether an eviction would start the head. It would not if a booking has the room that it makes.
-    fn would_start_after(
-        &self,
-        victims: &[usize],
-        head: &QueuedRequest,
-        soonest: WallTime,
-    ) -> bool {
-        if self.calendar.is_empty() {
-            return true;
-        }
-        let mut timeline = PoolCapacityTimeline::of(&self.input);
-        release_holds(&mut timeline.gpus, |hold_index| {
-            victims.contains(&hold_index)
-        });
-        timeline.advance_to(soonest);
-        timeline.wait_for(self, head).is_some() && timeline.now <= soonest + self.input.grace
     }
 }

@@ -167,6 +167,10 @@ impl BookingPlanner {
             queue.any(|other| other.id == id && other.priority >= request.priority)
         };
         self.before.check_kept_in(&after, is_protected)?;
+        // A request that evicts would take the room at once.
+        if !after.starts.contains_key(&request.id) {
+            return Err(PromiseRefusal::NoRoom);
+        }
         Ok(placements)
     }
 

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
+use serde_json::json;
 use uuid::Uuid;
 use vgpuctl_agent::reconcile::{self, GpuReconcileReport, ReconcileReport, save_document};
 use vgpuctl_core::config::Config;
@@ -10,6 +11,7 @@ use vgpuctl_core::model::{GpuState, Layout, Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::owners::{self, SystemdUnitSymlink};
 use vgpuctl_host::{Host, definitions, files};
+use vgpuctl_nova::classes_in_use;
 
 use super::{
     AdoptNovaOptions, AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, SavedMdevctlDefinition,
@@ -63,6 +65,62 @@ fn unit_for<'a>(
 }
 
 impl AdoptionPlan {
+    /// Plans the adoption, and drafts a `[nova]` that keeps the classes in Nova's files. A release in `given` overrides
+    /// the config's.
+    pub fn with_nova(
+        host: &Host,
+        config: &Config,
+        report: &ReconcileReport,
+        given: AdoptNovaOptions,
+    ) -> Result<Self, Problem> {
+        let settings = config.settings.nova.clone().unwrap_or_default();
+        let nova = AdoptNovaOptions {
+            files: given.files,
+            release: given.release.or(settings.release),
+        };
+        let mut plan = Self::plan(host, config, report, &nova);
+        if nova.files.is_empty() {
+            return Ok(plan);
+        }
+        let (mut classes, problems) = classes_in_use(nova.files, nova.release, report)?;
+        plan.draft.problems.extend(problems);
+        classes.retain(|id, class| {
+            !settings
+                .classes
+                .iter()
+                .any(|(name, configured)| name.value.as_str() == id.as_str() && configured == class)
+        });
+        let mut table = json!({"classes": classes});
+        if let Some(release) = given.release {
+            table["release"] = json!(release.0);
+        }
+        if !classes.is_empty() || config.settings.nova.is_none() {
+            plan.draft.add_nova(&table);
+        }
+        Ok(plan)
+    }
+
+    /// Gives all that the operator should know. The host can be adopted only if none of it is an error.
+    pub fn all_problems(&self, host: &Host, report: &ReconcileReport) -> Vec<Problem> {
+        let mut problems = [&self.problems[..], &self.draft.problems, &report.problems].concat();
+        for gpu_report in &report.gpus {
+            if gpu_report.definition.is_some() {
+                problems.extend(gpu_report.problems.clone());
+            }
+        }
+        for path in owners::suspected_setup_files(&host.root) {
+            problems.push(Problem::warning(
+                ProblemCode::RivalOwner,
+                format!(
+                    "{} seems to set GPUs up at boot, and is left as it is",
+                    path.display()
+                ),
+                "take that out of it after the adoption",
+            ));
+        }
+        problems
+    }
+
     /// Plans the adoption. `report` is an observation of every GPU under `config`, which is the
     /// config in `/etc/vgpuctl`.
     pub fn plan(

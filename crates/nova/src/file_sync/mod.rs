@@ -184,6 +184,18 @@ impl<'a> NovaFileChanges<'a> {
         Ok(change)
     }
 
+    /// Plans the files for the last applied layouts.
+    fn for_records(
+        host: &Host,
+        config: &Config,
+        settings: &'a NovaSettings,
+        report: &ReconcileReport,
+    ) -> Result<Self, Problem> {
+        let withheld = reconcile::kept_from_nova_on_whole_host(host, report)?;
+        let offers = offers_or_error(recorded_offers(&records(host)?, &withheld, settings))?;
+        Self::plan(host, config, settings, &offers, !report.is_repair)
+    }
+
     fn paths(&self) -> impl Iterator<Item = String> {
         self.outdated
             .iter()
@@ -312,6 +324,30 @@ pub fn plan_files(host: &Host, config: &Config, report: &mut ReconcileReport) {
     }
 }
 
+/// Says why Nova may not know of the last applied layouts and the cordons yet, as far as vgpuctl tells it of them.
+pub(crate) fn why_nova_is_behind(
+    host: &Host,
+    config: &Config,
+    report: &ReconcileReport,
+) -> Option<String> {
+    let settings = config
+        .settings
+        .nova
+        .as_ref()
+        .filter(|settings| keeps_files(settings))?;
+    if trusted_settings(config).is_none() {
+        return Some("the config has mistakes, so Nova's files are not rewritten".into());
+    }
+    match NovaFileChanges::for_records(host, config, settings, report)
+        .map(|change| change.paths().next())
+    {
+        Err(problem) => Some(problem.message),
+        Ok(Some(path)) => Some(format!("{path} has not been rewritten")),
+        Ok(None) => due_on_change(host, config)
+            .map(|_| "`on_change` has not succeeded since the files changed".into()),
+    }
+}
+
 /// Rewrites the files that differ, and adds that to the report of a run that wrote.
 pub fn update_files(
     host: &Host,
@@ -329,12 +365,7 @@ pub fn update_files(
     let mut write_files = || {
         let _lock = reconcile::take_writer_lock(host, progress)?;
         if keeps_files(settings) {
-            let offers = offers_or_error(recorded_offers(
-                &records(host)?,
-                &reconcile::kept_from_nova_on_whole_host(host, report)?,
-                settings,
-            ))?;
-            let change = NovaFileChanges::plan(host, config, settings, &offers, !report.is_repair)?;
+            let change = NovaFileChanges::for_records(host, config, settings, report)?;
             change.write(host, settings)?;
             report.files.extend(change.paths());
             report.changed |= !report.files.is_empty();

@@ -141,6 +141,26 @@ fn a_guest_is_in_one_request_at_a_time() {
 }
 
 #[test]
+fn a_booking_does_not_start_a_guest_that_an_overdue_hold_still_has() {
+    let mut harness = t4_pool(GUESTS);
+    let small = |start_at| RequestSpec {
+        type_name: Some("T4-4Q".into()),
+        start_at,
+        ..for_guest("shared", 1000)
+    };
+    let hold = harness.submit_and_wait(0, small(None));
+    let booking = harness.submit_and_wait(1, small(Some(harness.after(2000))));
+    harness.stop_deletes_guests = false;
+    harness.give_to_guest("shared", harness.device(hold));
+    harness.advance(2100);
+    assert_eq!(harness.request_state(hold).0, RequestState::Overdue);
+    assert_eq!(
+        harness.request(booking).errors[0].code,
+        ProblemCode::GuestBusy
+    );
+}
+
+#[test]
 fn a_guest_that_is_taken_from_its_user_is_not_started() {
     let mut harness = t4_pool(GUESTS);
     let hold = harness.submit_and_wait(0, for_guest("vm-0", 100));
@@ -180,7 +200,7 @@ fn a_guest_that_does_not_start_ends_its_hold_at_once_and_a_hold_with_no_guest_go
     );
     assert_eq!(
         harness.hook_events(),
-        ["start vm-0", "ending vm-0", "stop vm-0", "start "]
+        ["start vm-0", "ending vm-0", "stop ", "start "]
     );
 }
 

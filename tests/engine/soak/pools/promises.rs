@@ -102,6 +102,16 @@ impl PoolHarness {
             self.count("bookings that started");
             require(now >= start, "no booking starts early", detail)?;
         }
+        // A request that could evict the booking's hold may take its room before it starts.
+        let outranks = |other: &PoolRequest| {
+            other.scheduling.may_evict
+                && other.scheduling.priority > request.scheduling.priority
+                && other.owner != request.owner
+                && other.ended.is_none_or(|ended| ended >= request.submitted)
+        };
+        if self.snapshot().state.requests.values().any(outranks) {
+            return Ok(());
+        }
         let is_in_time =
             now <= start + START_TIME && request.scheduling.duration == earlier.scheduling.duration;
         require(
@@ -148,19 +158,8 @@ fn only_what_is_gone_in_time_starts_before_a_booking_whatever_its_priority() {
     let mut harness = t4_pool("");
     let start = harness.after(HOUR);
     let booking = harness.book(0, "T4-16Q", HOUR, HOUR).unwrap();
-    let urgent = RequestSpec {
-        may_evict: Some(true),
-        ..request_spec("T4-4Q", 300, HOUR - 129)
-    };
-    let too_long = harness.submit_and_wait(
-        3,
-        RequestSpec {
-            may_evict: Some(false),
-            ..urgent.clone()
-        },
-    );
+    let too_long = harness.submit_and_wait(3, request_spec("T4-4Q", 300, HOUR - 129));
     let short = harness.submit_and_wait(1, request_spec("T4-4Q", 1, HOUR - 130));
-    let evictor = harness.submit_and_wait(3, urgent);
     let endless = partitions::PartitionSpec {
         name: "endless".parse().unwrap(),
         pool: None,
@@ -174,11 +173,7 @@ fn only_what_is_gone_in_time_starts_before_a_booking_whatever_its_priority() {
         relocatable: false,
     };
     assert!(harness.create_partition(3, &endless).is_err());
-    harness
-        .edit_state(|state, context, now, _| {
-            requests::release(state, context, now, &user(3), evictor)
-        })
-        .unwrap();
+
     assert_eq!(
         [booking, too_long, short].map(|id| harness.request_state(id)),
         [
@@ -200,6 +195,58 @@ fn only_what_is_gone_in_time_starts_before_a_booking_whatever_its_priority() {
         [booking, too_long].map(|id| harness.request(id).started),
         [Some(start), Some(free_again)]
     );
+}
+
+#[test]
+fn a_request_that_evicts_takes_the_room_of_as_few_lower_bookings_as_it_needs() {
+    let mut harness = t4_pool("");
+    let [kept, displaced] = [0, 1].map(|by| harness.book(by, "T4-8Q", HOUR, HOUR).unwrap());
+    let evicting = |priority| RequestSpec {
+        may_evict: Some(true),
+        ..request_spec("T4-8Q", priority, 9 * HOUR)
+    };
+    let release = |harness: &mut PoolHarness, id| {
+        harness
+            .edit_state(|state, context, now, _| {
+                requests::release(state, context, now, &user(3), id)
+            })
+            .unwrap();
+        harness.advance(1);
+    };
+    let equal = harness.submit_and_wait(3, evicting(101));
+    assert_eq!(harness.request_state(equal).0, RequestState::Queued);
+    release(&mut harness, equal);
+
+    let higher = harness.submit_and_wait(3, evicting(102));
+    assert_eq!(harness.request_state(higher).0, RequestState::Holding);
+    assert_eq!(
+        Vec::from_iter(harness.promised_starts().into_keys()),
+        [kept]
+    );
+    let at_risk = request_resource(&harness.request(displaced), &harness.snapshot());
+    assert_eq!(at_risk.problems[0].code, ProblemCode::BookingAtRisk);
+    release(&mut harness, higher);
+    assert_eq!(
+        Vec::from_iter(harness.promised_starts().into_keys()),
+        [kept, displaced]
+    );
+}
+
+#[test]
+fn by_default_a_user_books_eight_times_and_a_month_ahead() {
+    let mut harness = t4_pool("");
+    assert_eq!(
+        harness.book(0, "T4-4Q", 721 * HOUR, 60).unwrap_err().code,
+        ProblemCode::OverQuota
+    );
+    for day in 1..=8 {
+        harness.book(0, "T4-4Q", day * 24 * HOUR, 60).unwrap();
+    }
+    assert_eq!(
+        harness.book(0, "T4-4Q", HOUR, 60).unwrap_err().code,
+        ProblemCode::TooMany
+    );
+    harness.book(1, "T4-4Q", 719 * HOUR, 60).unwrap();
 }
 
 #[test]

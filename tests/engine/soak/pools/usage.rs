@@ -180,6 +180,26 @@ fn a_hold_counts_from_its_start_to_the_end_of_its_grace_through_kills_reboots_an
 }
 
 #[test]
+fn a_jump_of_the_clock_leaves_past_usage_at_its_dates() {
+    let mut harness = t4_pool();
+    let began = harness.after(0);
+    harness.submit_and_wait(0, request_spec("T4-8Q", 101, 7200));
+    harness.advance(1000);
+    harness
+        .rig
+        .edit_sim(|state| state.step_clock(Duration::from_secs(50_000), false));
+    harness.advance(10_000);
+    let query = UsageQuery {
+        until: Some(began + Duration::from_secs(1000)),
+        ..UsageQuery::default()
+    };
+    assert_eq!(
+        harness.usage(&query, UsageVisibility::Everyone).rows[0].device_seconds,
+        1000.0
+    );
+}
+
+#[test]
 fn a_period_and_its_steps_get_their_own_seconds_and_the_load_is_a_mean_over_what_was_measured() {
     let mut harness = t4_pool();
     let id = harness.submit_and_wait(0, request_spec("T4-8Q", 101, 6 * 3600));

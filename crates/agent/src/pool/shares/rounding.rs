@@ -22,13 +22,6 @@ fn named_mib(profile: &MigProfile) -> u64 {
     u64::from(profile.name.gigabytes) * 1024
 }
 
-fn plain_profiles(catalogue: &TypeCatalogue) -> impl Iterator<Item = &MigProfile> {
-    catalogue
-        .profiles
-        .iter()
-        .filter(|profile| profile.name.suffix.is_empty())
-}
-
 /// Gives the smallest profile with enough compute and memory. A profile has a little less memory
 /// than its name says, and whoever asks for just that size means the profile.
 pub fn smallest_profile(
@@ -40,7 +33,8 @@ pub fn smallest_profile(
         (profile.memory_mib >= memory_mib || named_mib(profile) == memory_mib)
             && catalogue.percent_of(&profile.name) >= percent
     };
-    plain_profiles(catalogue)
+    catalogue
+        .plain_profiles()
         .filter(is_enough)
         .min_by_key(|profile| (profile.name.gigabytes, profile.name.slices))
 }
@@ -68,7 +62,9 @@ pub fn check_whole(
     if !is_whole(profile) || is_nearly_whole {
         return Ok(());
     }
-    let smaller = plain_profiles(catalogue).filter(|profile| !is_whole(profile));
+    let smaller = catalogue
+        .plain_profiles()
+        .filter(|profile| !is_whole(profile));
     let next = smaller.max_by_key(|profile| (profile.name.gigabytes, profile.name.slices));
     let sizes = comma_separated(
         next.into_iter()

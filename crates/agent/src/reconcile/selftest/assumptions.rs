@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use strum::{EnumMessage, VariantArray};
 use vgpuctl_core::model::{
-    MigProfile, ObservedGpu, Step, TypeCatalogue, VgpuIdentity, VgpuInterface, VgpuSchedulerPolicy,
-    VgpuType, derived_uuid,
+    ObservedGpu, Step, TypeCatalogue, VgpuIdentity, VgpuInterface, VgpuSchedulerPolicy, VgpuType,
+    derived_uuid,
 };
 
 /// The assumptions are in the order of their trials, which changes MIG mode as seldom as it can.
@@ -143,13 +143,6 @@ fn largest_with(catalogue: &TypeCatalogue, count: u32) -> Option<&VgpuType> {
         .min_by_key(|vgpu_type| (vgpu_type.max_instances, Reverse(vgpu_type.framebuffer_mib)))
 }
 
-fn plain_profiles(catalogue: &TypeCatalogue) -> impl Iterator<Item = &MigProfile> {
-    catalogue
-        .profiles
-        .iter()
-        .filter(|profile| profile.name.suffix.is_empty())
-}
-
 impl Assumption {
     pub(super) fn all() -> impl Iterator<Item = Self> {
         Self::VARIANTS.iter().copied()
@@ -239,8 +232,9 @@ impl Assumption {
             }
             Self::MigPlacements if catalogue.mig_capable => {
                 // An old driver lists its profiles only once MIG mode is on.
-                let smallest =
-                    plain_profiles(catalogue).max_by_key(|profile| profile.max_instances);
+                let smallest = catalogue
+                    .plain_profiles()
+                    .max_by_key(|profile| profile.max_instances);
                 let counts = smallest
                     .map(|profile| format!("'{}' = {}", profile.name, profile.max_instances));
                 Some(Trial::of(format!(
@@ -249,7 +243,9 @@ impl Assumption {
                 )))
             }
             Self::ComputeInstances => {
-                let profile = plain_profiles(catalogue).find(|profile| profile.name.slices == 2)?;
+                let profile = catalogue
+                    .plain_profiles()
+                    .find(|profile| profile.name.slices == 2)?;
                 Some(Trial::of(format!(
                     "mig_devices = {{ '1c.{}' = 2 }}",
                     profile.name

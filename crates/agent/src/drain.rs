@@ -1,14 +1,16 @@
 //! Lists what has to leave a GPU, each with the command that moves it.
 
 use vgpuctl_api::gpu::{DrainStatus, GpuUser};
-use vgpuctl_core::config::{NovaRelease, NovaSettings};
+use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUse, DeviceUseState, Guest, GuestPlatform, HostProcess, PciAddress, Problem,
-    ProblemCode,
+    DeviceRef, DeviceUse, DeviceUseState, GpuState, Guest, GuestPlatform, HostProcess, PciAddress,
+    Problem, ProblemCode, RequestState, comma_separated,
 };
+use vgpuctl_core::plan::observation_problem;
+use vgpuctl_host::{Host, hostdev_xml};
 
 use crate::pool::{Partition, PoolState};
-use crate::reconcile::{GpuReconcileReport, ReconcileReport};
+use crate::reconcile::{self, GpuReconcileReport, ReconcileReport};
 
 /// Nova has migrated running guests with mdevs since this release.
 const FIRST_MDEV_LIVE_MIGRATION: NovaRelease = NovaRelease(29);
@@ -34,35 +36,48 @@ fn nova_command(guest: &Guest, devices: &[DeviceRef], nova: &NovaSettings) -> Op
     })
 }
 
-/// A guest that is shut off still claims its devices, so they are taken out of its definition too.
-fn libvirt_command(guest: &Guest, devices: &[DeviceRef]) -> String {
+/// A guest that is shut off still claims its devices, so they are taken out of its definition too. One that is no
+/// `<hostdev>` there takes an editor.
+fn libvirt_command(guest: &Guest, devices: &[DeviceRef], is_only_saved: bool) -> String {
     let domain = guest.uuid.map_or_else(|| quoted(&guest.name), String::from);
-    let mut commands = Vec::from_iter(guest.running.then(|| format!("virsh shutdown {domain}")));
-    for device in devices {
-        commands.push(format!(
-            "vgpuctl hostdev {device} | virsh detach-device --config {domain} /dev/stdin"
-        ));
+    if is_only_saved {
+        return format!("virsh start {domain} && virsh shutdown {domain}");
     }
-    commands.join(" && ")
+    let detach = |device: &DeviceRef| {
+        let xml = String::from_iter(hostdev_xml(*device, false).lines().map(str::trim));
+        format!("echo \"{xml}\" | virsh detach-device --config {domain} /dev/stdin")
+    };
+    let detachments = Vec::from_iter(devices.iter().map(detach)).join(" && ");
+    let command = format!("{detachments} || virsh edit {domain}");
+    if guest.running {
+        format!("virsh shutdown {domain}; {command}")
+    } else {
+        command
+    }
 }
 
-fn guest_user(
-    guest: &Guest,
-    devices: &[DeviceRef],
-    nova: &NovaSettings,
-    is_whole_gpu: bool,
-) -> GpuUser {
+/// A guest, and what it has of one GPU.
+struct GuestOnGpu<'a> {
+    guest: &'a Guest,
+    devices: Vec<DeviceRef>,
+    /// Only its save image names the devices.
+    is_only_saved: bool,
+}
+
+fn guest_user(on_gpu: &GuestOnGpu<'_>, nova: &NovaSettings, gpu: PciAddress) -> GpuUser {
+    let GuestOnGpu { guest, devices, .. } = on_gpu;
+    let is_whole_gpu = devices.contains(&DeviceRef::Pci(gpu));
     let command = match &guest.platform {
         Some(GuestPlatform::Nova { .. }) if is_whole_gpu => nova_command(
             &Guest {
                 running: false,
-                ..guest.clone()
+                ..(*guest).clone()
             },
             devices,
             nova,
         ),
         Some(GuestPlatform::Nova { .. }) => nova_command(guest, devices, nova),
-        Some(GuestPlatform::Libvirt) => Some(libvirt_command(guest, devices)),
+        Some(GuestPlatform::Libvirt) => Some(libvirt_command(guest, devices, on_gpu.is_only_saved)),
         Some(GuestPlatform::Proxmox { vmid }) if guest.running => Some(format!(
             "qm shutdown {vmid} && qm migrate {vmid} OTHER-NODE"
         )),
@@ -77,16 +92,48 @@ fn guest_user(
     }
 }
 
-fn process_user(process: &HostProcess) -> GpuUser {
+/// The process's unit is only named, since stopping one such as slurmd would end other GPUs' work too.
+fn process_user(host: &Host, process: &HostProcess) -> GpuUser {
+    let unit = vgpuctl_host::unit_of(host, process).map(|unit| format!(", in {unit}"));
     GpuUser {
         kind: "process".into(),
         name: process.name.clone(),
-        detail: format!("pid {}", process.pid),
+        detail: format!("pid {}{}", process.pid, unit.unwrap_or_default()),
         command: Some(format!("kill {}", process.pid)),
     }
 }
 
-fn partition_users(partition: &Partition, state: &PoolState, gpu: PciAddress) -> Vec<GpuUser> {
+/// Takes the guests out of the list that releasing a partition's request stops, and gives them.
+fn take_stopped_guests<'a>(
+    guests: &mut Vec<GuestOnGpu<'a>>,
+    partition: &Partition,
+    state: &PoolState,
+    config: &Config,
+) -> Vec<&'a Guest> {
+    let request = partition.request.and_then(|id| state.requests.get(&id));
+    let has_stop = config
+        .pools
+        .iter()
+        .any(|pool| pool.name == partition.pool && !pool.stop.is_empty());
+    if !has_stop || request.is_none_or(|request| request.phase == RequestState::Overdue) {
+        return Vec::new();
+    }
+    let is_held = |device: &DeviceRef| {
+        partition
+            .devices
+            .iter()
+            .any(|held| held.device_ref() == *device)
+    };
+    let stopped = guests.extract_if(.., |on_gpu| on_gpu.devices.iter().all(is_held));
+    stopped.map(|on_gpu| on_gpu.guest).collect()
+}
+
+fn partition_users(
+    partition: &Partition,
+    guests: &[&Guest],
+    state: &PoolState,
+    gpu: PciAddress,
+) -> Vec<GpuUser> {
     let owner = &partition.owner.name;
     let mut users = Vec::new();
     let is_on_gpu = |index: usize| {
@@ -117,10 +164,15 @@ fn partition_users(partition: &Partition, state: &PoolState, gpu: PciAddress) ->
             .expires()
             .map(|end| format!(", expires {end}"))
             .unwrap_or_default();
+        let guests = if guests.is_empty() {
+            String::new()
+        } else {
+            format!(", with the guest {}", comma_separated(guests))
+        };
         users.push(GpuUser {
             kind: "request".into(),
             name: request.id.to_string(),
-            detail: format!("of {owner}, {}{end}", request.phase),
+            detail: format!("of {owner}, {}{guests}{end}", request.phase),
             command: Some(format!("vgpuctl request release {}", request.id)),
         });
     } else if users.is_empty() {
@@ -196,11 +248,17 @@ fn doubts(
             && usage.guests.is_empty()
             && usage.holders.is_empty()
     };
-    if report.observed.paused || gpu_report.hangs() {
+    let gpu = gpu_report.observed.gpu.as_ref();
+    if report.observed.paused
+        || gpu_report.hangs()
+        || gpu.is_none() && gpu_report.state != GpuState::Missing
+    {
         doubts.push(doubt(
             &"it cannot be observed",
             "see `vgpuctl status`".into(),
         ));
+    } else if let Some(problem) = gpu.and_then(observation_problem) {
+        doubts.push(doubt(&problem.message, problem.remedy.clone()));
     } else if uses.iter().any(|(_, usage)| is_unnamed(usage)) {
         doubts.push(doubt(
             &"a process that cannot be seen may hold a device",
@@ -210,24 +268,49 @@ fn doubts(
     doubts
 }
 
+/// Warns of each booking that still has room on the GPU.
+fn booking_warnings(state: &PoolState, address: PciAddress) -> impl Iterator<Item = Problem> {
+    let on_gpu = state
+        .requests
+        .bookings()
+        .filter(move |request| request.booked.iter().any(|device| device.gpu == address));
+    on_gpu.map(move |request| {
+        let start = request.scheduling.start_at.unwrap_or_default();
+        Problem::warning(
+            ProblemCode::BookingAtRisk,
+            format!("request {} of {} is booked on {address} from {start}", request.id, request.owner.name),
+            "it moves if another GPU has room; otherwise uncordon this one by then, or tell its owner",
+        )
+    })
+}
+
+/// `report` may be older than the cordon, and the GPU is then not drained yet.
 pub fn drain_status(
+    host: &Host,
+    config: &Config,
     gpu_report: &GpuReconcileReport,
     report: &ReconcileReport,
     state: &PoolState,
-    nova: &NovaSettings,
-) -> DrainStatus {
+) -> Result<DrainStatus, Problem> {
     let address = gpu_report.pci_address;
     let uses = device_uses(gpu_report, report);
-    let mut guests: Vec<(&Guest, Vec<DeviceRef>)> = Vec::new();
+    let mut guests: Vec<GuestOnGpu<'_>> = Vec::new();
     let mut processes: Vec<&HostProcess> = Vec::new();
     for (device, usage) in &uses {
         for guest in &usage.guests {
             match guests
                 .iter_mut()
-                .find(|(known, _)| known.name == guest.name)
+                .find(|known| known.guest.name == guest.name)
             {
-                Some((_, devices)) => devices.push(*device),
-                None => guests.push((guest, vec![*device])),
+                Some(known) => {
+                    known.devices.push(*device);
+                    known.is_only_saved &= usage.is_only_in_save_images;
+                }
+                None => guests.push(GuestOnGpu {
+                    guest,
+                    devices: vec![*device],
+                    is_only_saved: usage.is_only_in_save_images,
+                }),
             }
         }
         if usage.guests.is_empty() {
@@ -252,25 +335,40 @@ pub fn drain_status(
     let mut users = Vec::new();
     for partition in state.partitions.values() {
         if partition.devices.iter().any(|device| device.gpu == address) {
-            users.extend(partition_users(partition, state, address));
+            let stopped = take_stopped_guests(&mut guests, partition, state, config);
+            users.extend(partition_users(partition, &stopped, state, address));
         }
     }
-    for (guest, devices) in guests {
-        users.push(guest_user(
-            guest,
-            &devices,
-            nova,
-            devices.contains(&DeviceRef::Pci(address)),
+    let nova = config.settings.nova.clone().unwrap_or_default();
+    users.extend(
+        guests
+            .iter()
+            .map(|on_gpu| guest_user(on_gpu, &nova, address)),
+    );
+    users.extend(
+        processes
+            .into_iter()
+            .map(|process| process_user(host, process)),
+    );
+    let mut problems = doubts(gpu_report, report, &uses);
+    let cordoned = reconcile::cordoned(host)?.contains(&address);
+    let is_empty = users.is_empty() && problems.is_empty();
+    problems.extend(booking_warnings(state, address));
+    if is_empty
+        && let Some(client) =
+            vgpuctl_host::find_driver_client(host, address, &config.settings.host.stop_units)
+    {
+        problems.push(Problem::warning(
+            ProblemCode::NotDrained,
+            format!("{client} has {address} open"),
+            "stop it before you reset the GPU or change its driver",
         ));
     }
-    users.extend(processes.into_iter().map(process_user));
-    let problems = doubts(gpu_report, report, &uses);
-    let cordoned = report.observed.cordoned.contains(&address);
-    DrainStatus {
+    Ok(DrainStatus {
         pci_address: address,
         cordoned,
-        drained: cordoned && users.is_empty() && problems.is_empty(),
+        drained: is_empty && cordoned && report.observed.cordoned.contains(&address),
         users,
         problems,
-    }
+    })
 }
