@@ -25,7 +25,6 @@ test("one host's console cordons another's GPU, asks for both hosts, and notices
   await expect(card(page, "Slice map")).toContainText("far-away");
   await confirm(page, "Cordon");
   await expect(card(page, "Slice map")).toContainText("cordoned");
-  await button(page, "Close").click();
   expect(await gpu02.run("status")).toContain("cordoned");
   expect(await gpu01.run("status")).not.toContain("cordoned");
 
