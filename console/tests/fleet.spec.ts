@@ -51,7 +51,7 @@ test("a reader sees a GPU's map, guests, load and history, and can change nothin
   await signIn(page, host, "viewer");
   await openGpu(page, SLICED_GPU);
   await expect(card(page, "Slice map").getByRole("listitem")).toHaveCount(4);
-  await expect(card(page, "Guests")).toContainText("render in project vision");
+  await expect(card(page, "Guests")).toContainText(/render\s*in project vision, as instance-01/);
   await host.run("sim", "load-guest", "instance-01", "--percent", "64");
   await expect(card(page, "Guests")).toContainText("64%");
   await expect(card(page, "Load")).toContainText("64%");

@@ -27,13 +27,13 @@ interface DeviceRow {
 function GuestName({ guest }: { guest: Guest }) {
   const { platform } = guest;
   const detail = joinFacts(
-    platform?.kind === "nova" && `${platform.instance} in project ${platform.project}`,
+    platform?.kind === "nova" && `in project ${platform.project}, as ${guest.name}`,
     platform?.kind === "proxmox" && `VM ${platform.vmid}`,
     !guest.running && "shut off",
   );
   return (
     <p>
-      <strong>{guest.name}</strong>
+      <strong>{platform?.kind === "nova" ? platform.instance : guest.name}</strong>
       <small>{detail}</small>
     </p>
   );
