@@ -1,10 +1,11 @@
 import { expect } from "@playwright/test";
 import { test } from "./support/fixtures";
-import { MIG_GPU, SPARE_GPU } from "./support/lab";
+import { MIG_GPU, POOL_GPU, SPARE_GPU } from "./support/lab";
 import { checkLooks } from "./support/looks";
-import { button, card, confirm, openGpu, signIn } from "./support/page";
+import { button, card, confirm, openGpu, openPage, signIn } from "./support/page";
 
 test("an administrator cordons, uncordons and drains a GPU", async ({ page, host }) => {
+  host.write("etc/nova/nova.conf", "");
   await host.run(
     "sim",
     "start-guest",
@@ -34,9 +35,20 @@ test("an administrator cordons, uncordons and drains a GPU", async ({ page, host
   await checkLooks(page, "drain");
   await host.run("sim", "stop-guest", "instance-01");
   await host.run("sim", "delete-guest", "instance-01");
-  await expect(dialog).toContainText("The GPU is drained.");
+  await expect(dialog).toContainText("The GPU has no user left.");
+  await button(dialog, "Close").click();
+  await button(page, "Drain").click();
+  await expect(dialog).toContainText(/Nova keeps scheduling onto it.*Still to do.*nova-compute/);
   await button(dialog, "Close").click();
   await expect(card(page, "History")).toContainText("cordon by client admin");
+
+  await openPage(page, "Fleet");
+  await openGpu(page, POOL_GPU);
+  await confirm(page, "Drain", "Cordon and drain");
+  await expect(dialog).toContainText("The GPU is drained.");
+  await button(dialog, "Close").click();
+  await host.run("pause");
+  await expect(page.getByText("vgpuctl is paused on this host")).toBeVisible();
 });
 
 test("a partition job shows its plan first, and spares guests and the config's GPUs", async ({

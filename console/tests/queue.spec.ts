@@ -77,6 +77,60 @@ test("a user books ahead and sees only their own, and an administrator releases 
   await expect(card(page, "Ended")).toContainText(/bob.*cancelled/);
 });
 
+test("an eviction is announced, a dialog follows its request, and a distant booking takes no room", async ({
+  page,
+  host,
+}) => {
+  await host.run(..."template create urgent --duration 1h --priority high --may-evict".split(" "));
+  const start_at = new Date(Date.now() + 6 * 86_400_000).toISOString();
+  for (const body of [{}, {}, { start_at }])
+    await expect(
+      await post(page, host, "bob", "/v1/requests", { duration: "2h", ...body }),
+    ).toBeOK();
+  await signIn(page, host, "admin");
+  await openPage(page, "Queue");
+  const dialog = page.getByRole("dialog");
+  await expect(card(page, "Timeline")).toContainText("Later, from");
+  await page.getByLabel("Range").selectOption("Everything");
+  await expect(card(page, "Timeline").getByRole("img")).toHaveCount(3);
+
+  await button(page, "New request").click();
+  await dialog.getByLabel("Template").selectOption("urgent");
+  await expect(dialog).toContainText(/may evict.*It may evict/);
+  await expect(button(dialog, "Send, and evict")).toBeEnabled();
+  await button(dialog, "Cancel").click();
+
+  await button(page, "Release request 2").click();
+  await expect(dialog).toContainText("loses its place");
+  await host.run("request", "release", "1");
+  await expect(dialog).toContainText("The hold ends");
+});
+
+test("a request whose answer was lost is made once, though its dialog is opened again", async ({
+  page,
+  host,
+}) => {
+  await signIn(page, host, "alice");
+  await openPage(page, "Queue");
+  const dialog = page.getByRole("dialog");
+  await page.route(
+    "**/v1/requests",
+    async (route) => {
+      await route.fetch();
+      await route.abort();
+    },
+    { times: 1 },
+  );
+  await confirm(page, "New request", "Send the request");
+  await expect(dialog.getByRole("alert")).toContainText("does not answer");
+  await button(dialog, "Cancel").click();
+  await confirm(page, "New request", "Send the request");
+  await expect(dialog).toBeHidden();
+  expect(JSON.parse(await host.run("--json", "request", "list"))).toMatchObject({
+    requests: [{ id: 1 }],
+  });
+});
+
 /** Presses Tab until the target has the focus. */
 async function tabTo(page: Page, target: Locator) {
   await expect(target).toBeEnabled();

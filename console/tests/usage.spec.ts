@@ -46,3 +46,30 @@ test("each role gets the chart and the CSV of the usage that it may see", async 
   await expect(card(page, "GB-hours by hour")).toContainText("gpu01 0000:30:00.0");
   expect(await download(page, "CSV by hour")).toMatch(/^start,host,gpu,device_seconds,/);
 });
+
+test("a month runs between midnights, and its totals are those of the command line", async ({
+  page,
+  host,
+}) => {
+  await host.run(..."request create --memory 20GB --duration 1h --wait".split(" "));
+  await host.run("request", "release", "1");
+  await host.run("request", "wait", "1", "--ended");
+  await signIn(page, host, "admin");
+  await openPage(page, "Usage");
+  expect(await download(page, "CSV of totals")).toBe(await host.run("usage", "--csv"));
+
+  // Summer time ends in this month, in the tests' zone.
+  await page.clock.setFixedTime(new Date("2026-11-05T12:00:00Z"));
+  const asked = page.waitForRequest(/since=2026-09-30T22.*until=2026-10-31T23/);
+  await page.getByLabel("Period").selectOption("Last month");
+  await asked;
+  const saved = page.waitForEvent("download");
+  await download(page, "CSV of totals");
+  expect((await saved).suggestedFilename()).toBe("usage-2026-10-01-to-2026-10-31-by-user.csv");
+
+  await page.getByLabel("Period").selectOption("Between two dates");
+  await page.getByLabel("Last day").fill("2020-01-01");
+  await expect(page.getByText("a last day that is not before it")).toBeVisible();
+  await page.getByLabel("First day").fill("2019-01-01");
+  await expect(page.getByText("No usage in this period")).toBeVisible();
+});

@@ -53,14 +53,13 @@ pub fn set_cordon(
 }
 
 /// Lists what the operator has to do before Nova follows.
-pub fn to_do_text(result: &CordonResult, is_cordoning: bool) -> String {
-    let heading = match (result.to_do.is_empty(), is_cordoning) {
+pub fn to_do_text(to_do: &[String], is_cordoning: bool) -> String {
+    let heading = match (to_do.is_empty(), is_cordoning) {
         (true, _) => "",
         (false, true) => "Nova keeps scheduling onto it until you:\n",
         (false, false) => "Nova offers it again once you:\n",
     };
-    let steps = result
-        .to_do
+    let steps = to_do
         .iter()
         .map(|step| format!("  - {}\n", escape_controls(step)));
     heading.to_owned() + &String::from_iter(steps)
@@ -78,7 +77,7 @@ pub fn cordon(context: &VerbContext, address: PciAddress, is_cordoning: bool) ->
     };
     VerbOutput::new(
         json!({"changed": result.changed, "files": result.files, "to_do": result.to_do}),
-        outcome + &to_do_text(&result, is_cordoning),
+        outcome + &to_do_text(&result.to_do, is_cordoning),
         result.problems,
     )
 }

@@ -112,12 +112,12 @@ pub fn drain(
     // An address that is no GPU's is refused before anything is cordoned.
     current_status(context, address)?;
     let cordon = set_cordon(context, address, true)?;
-    let to_do = to_do_text(&cordon, true);
     let mut status = current_status(context, address)?;
     if waits && !status.drained {
-        print_progress(&to_do);
+        print_progress(&to_do_text(&status.to_do, true));
         status = wait_until_drained(context, status, timeout)?;
     }
+    let to_do = to_do_text(&status.to_do, true);
     let mut problems = [cordon.problems, status.problems.clone()].concat();
     let left = format!("{address} still has {}", plural(status.users.len(), "user"));
     if !status.cordoned {
@@ -138,7 +138,7 @@ pub fn drain(
     let document = json!({
         "changed": cordon.changed,
         "files": cordon.files,
-        "to_do": cordon.to_do,
+        "to_do": status.to_do,
         "drained": status.drained,
         "users": status.users,
     });

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 
 use nix::unistd::Uid;
 
@@ -12,28 +12,36 @@ const ESTABLISHED: &str = "01";
 /// The users whose browser or SSH tunnel may use the console.
 pub struct TrustedUsers(Vec<u32>);
 
-/// Writes an address as `/proc/net/tcp` does.
-fn as_in_table(address: SocketAddr) -> Option<String> {
-    let SocketAddr::V4(address) = address else {
-        return None;
-    };
-    Some(format!(
-        "{:08X}:{:04X}",
-        u32::from_ne_bytes(address.ip().octets()),
-        address.port()
-    ))
+/// Writes an address as the kernel's tables do: each four bytes as a number of the machine's own order.
+fn as_in_table(octets: &[u8], port: u16) -> String {
+    let words = octets
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
+    format!("{}:{port:04X}", String::from_iter(words))
 }
 
-fn owner_of_socket(own: SocketAddr, connected_to: SocketAddr) -> Option<u32> {
-    let wanted = [&as_in_table(own)?, &as_in_table(connected_to)?, ESTABLISHED];
-    let table = BufReader::new(File::open("/proc/net/tcp").ok()?);
+fn owner_in(table: &str, own: String, connected_to: String) -> Option<u32> {
+    let table = BufReader::new(File::open(table).ok()?);
     table.lines().map_while(Result::ok).find_map(|line| {
         let fields: Vec<&str> = line.split_whitespace().collect();
-        if fields.get(1..4)? != wanted {
+        if fields.get(1..4)? != [&own, &connected_to, ESTABLISHED] {
             return None;
         }
         fields.get(7)?.parse().ok()
     })
+}
+
+/// A program may reach an IPv4 address from an IPv6 socket.
+fn owner_of_socket(own: SocketAddr, connected_to: SocketAddr) -> Option<u32> {
+    let (SocketAddr::V4(own), SocketAddr::V4(connected_to)) = (own, connected_to) else {
+        return None;
+    };
+    let plain = |end: SocketAddrV4| as_in_table(&end.ip().octets(), end.port());
+    let mapped = |end: SocketAddrV4| as_in_table(&end.ip().to_ipv6_mapped().octets(), end.port());
+    owner_in("/proc/net/tcp", plain(own), plain(connected_to))
+        .or_else(|| owner_in("/proc/net/tcp6", mapped(own), mapped(connected_to)))
 }
 
 impl TrustedUsers {

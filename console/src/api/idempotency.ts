@@ -1,6 +1,26 @@
-import { useMemo } from "preact/hooks";
+import { ApiError } from "./error";
 
-/** The key lasts while the body stays the same, so a second try after a broken connection does nothing twice. */
-export function useIdempotencyKey(body: unknown) {
-  return useMemo(() => ({ "Idempotency-Key": crypto.randomUUID() }), [JSON.stringify(body)]);
+/** These are the keys of the calls that may have been carried out without an answer, by what they asked for. */
+const unanswered = new Map<string, string>();
+
+function isRefusal(error: unknown): boolean {
+  return error instanceof ApiError && error.status >= 400 && error.status < 500;
+}
+
+/** Makes a call under the key that the same call has had, until it gets an answer. So nothing is done twice. */
+export async function withIdempotencyKey<T>(
+  what: unknown,
+  call: (header: { "Idempotency-Key": string }) => Promise<T>,
+): Promise<T> {
+  const name = JSON.stringify(what);
+  const key = unanswered.get(name) ?? crypto.randomUUID();
+  unanswered.set(name, key);
+  try {
+    const answer = await call({ "Idempotency-Key": key });
+    unanswered.delete(name);
+    return answer;
+  } catch (error) {
+    if (isRefusal(error)) unanswered.delete(name);
+    throw error;
+  }
 }

@@ -8,7 +8,7 @@ interface FieldProps<T extends string> {
 
 interface TextFieldProps extends FieldProps<string> {
   hint?: string;
-  type?: "text" | "password" | "number" | "search" | "datetime-local";
+  type?: "text" | "password" | "number" | "search" | "date" | "datetime-local";
   placeholder?: string;
   pattern?: string;
   required?: boolean;

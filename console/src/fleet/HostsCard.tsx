@@ -12,7 +12,9 @@ import { gpuLink } from "../route";
 import type { RankedHost } from "./attention";
 
 function GpuTile({ host, gpu }: { host: string; gpu: FleetGpu }) {
-  const use = gpu.devices > 0 ? `${gpu.devices_in_use} of ${gpu.devices} in use` : "No devices";
+  const withoutVgpus =
+    gpu.mig_instances > 0 ? formatCount(gpu.mig_instances, "MIG instance") : "No devices";
+  const use = gpu.devices > 0 ? `${gpu.devices_in_use} of ${gpu.devices} in use` : withoutVgpus;
   return (
     <a class="tile" href={gpuLink(host, gpu.pci_address)}>
       <strong>{gpu.model?.replace(/^NVIDIA /, "") ?? "Unknown model"}</strong>

@@ -46,7 +46,16 @@ export function DrainDialog({
         <QueryView query={query} what="the GPU's users">
           {(drain) => (
             <>
-              {drain.drained && <Note tone="good" message="The GPU is drained." />}
+              {drain.drained && (
+                <Note
+                  tone={drain.to_do.length > 0 ? "info" : "good"}
+                  message={
+                    drain.to_do.length > 0
+                      ? "The GPU has no user left. Nova keeps scheduling onto it until you have taken these steps."
+                      : "The GPU is drained."
+                  }
+                />
+              )}
               {!drain.drained && (
                 <h3>
                   {drain.users.length > 0 ? "These have to leave" : "Nothing is known to use it"}
@@ -61,12 +70,12 @@ export function DrainDialog({
                   {user.command && <code class="command">{user.command}</code>}
                 </div>
               ))}
-              <ProblemNotes problems={drain.problems} />
+              <CordonNotes result={drain} />
             </>
           )}
         </QueryView>
       </div>
-      {cordon.data && <CordonNotes result={cordon.data} />}
+      {cordon.data && <ProblemNotes problems={cordon.data.problems} />}
     </Dialog>
   );
 }

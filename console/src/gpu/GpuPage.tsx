@@ -66,6 +66,12 @@ export function GpuPage({
       <QueryView query={query} what="the GPU">
         {({ gpu, ageSeconds }) => (
           <>
+            {map.data?.paused && (
+              <Note
+                tone="warning"
+                message="vgpuctl is paused on this host, so the GPU shows as it was before. `vgpuctl resume` ends the pause."
+              />
+            )}
             {ageSeconds > OLD_OBSERVATION_SECONDS && (
               <Note
                 tone="waiting"

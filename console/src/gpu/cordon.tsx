@@ -15,7 +15,7 @@ export function useCordon(target: GpuTarget, verb: CordonVerb) {
 }
 
 /** Shows what the operator still has to do, such as restarting Nova. */
-export function CordonNotes({ result }: { result: CordonResult }) {
+export function CordonNotes({ result }: { result: Pick<CordonResult, "to_do" | "problems"> }) {
   return (
     <>
       {result.to_do.length > 0 && (

@@ -1,7 +1,7 @@
 import { useMutation } from "@tanstack/preact-query";
 import { useState } from "preact/hooks";
 import { api, documentOf } from "../api/client";
-import { useIdempotencyKey } from "../api/idempotency";
+import { withIdempotencyKey } from "../api/idempotency";
 import { refresh } from "../api/polling";
 import type { PoolRequest } from "../api/types";
 import { announce } from "../components/Announcer";
@@ -12,9 +12,13 @@ import { describeTime } from "./describe";
 export function ExtendDialog({ request, onClose }: { request: PoolRequest; onClose: () => void }) {
   const [duration, setDuration] = useState("1h");
   const body = { duration: duration.trim() };
-  const params = { path: { id: request.id }, header: useIdempotencyKey(body) };
+  const path = { id: request.id };
   const extend = useMutation({
-    mutationFn: () => documentOf(api.POST("/v1/requests/{id}/extend", { params, body })),
+    mutationFn: () =>
+      withIdempotencyKey([path, body], (header) =>
+        documentOf(api.POST("/v1/requests/{id}/extend", { params: { path, header }, body })),
+      ),
+    onError: () => refresh("queue"),
     onSuccess(extended) {
       refresh("queue");
       announce(`Request ${request.id} is extended. ${describeTime(extended)}.`);

@@ -38,6 +38,9 @@ export function QueuePage({ caller }: { caller: Caller }) {
   });
   const [dialog, setDialog] = useState<RequestAction | { verb: "create" }>();
   const close = () => setDialog(undefined);
+  // A dialog describes its request as it is now, which may have started meanwhile.
+  const current = (request: PoolRequest) =>
+    query.data?.requests.find(({ id }) => id === request.id) ?? request;
   const mayRequest = caller.pools.length > 0;
   return (
     <Page
@@ -101,8 +104,12 @@ export function QueuePage({ caller }: { caller: Caller }) {
         }}
       </QueryView>
       {dialog?.verb === "create" && <RequestDialog caller={caller} onClose={close} />}
-      {dialog?.verb === "extend" && <ExtendDialog request={dialog.request} onClose={close} />}
-      {dialog?.verb === "release" && <ReleaseDialog request={dialog.request} onClose={close} />}
+      {dialog?.verb === "extend" && (
+        <ExtendDialog request={current(dialog.request)} onClose={close} />
+      )}
+      {dialog?.verb === "release" && (
+        <ReleaseDialog request={current(dialog.request)} onClose={close} />
+      )}
     </Page>
   );
 }

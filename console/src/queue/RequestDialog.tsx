@@ -1,7 +1,7 @@
 import { useMutation, useQuery } from "@tanstack/preact-query";
 import { useEffect, useState } from "preact/hooks";
 import { api, documentOf } from "../api/client";
-import { useIdempotencyKey } from "../api/idempotency";
+import { withIdempotencyKey } from "../api/idempotency";
 import { POLL, refresh } from "../api/polling";
 import type { Caller, PoolRequest } from "../api/types";
 import { announce } from "../components/Announcer";
@@ -17,7 +17,13 @@ const TYPING_PAUSE_MS = 300;
 function describeStart({ state, estimated_start: start }: PoolRequest): string {
   if (state === "starting") return "It would start now";
   if (!start) return "It would wait, with no estimate yet";
+  if (Date.parse(start) <= Date.now()) return "It would start in a moment";
   return `It would start ${formatFromNow(start)}, at ${formatTime(start)}`;
+}
+
+function mayEvict(request: PoolRequest): boolean {
+  const lacksRight = request.problems.some((problem) => problem.code === "may-not-evict");
+  return request.may_evict && request.state === "queued" && !request.start_at && !lacksRight;
 }
 
 function Preview({ request }: { request: PoolRequest }) {
@@ -31,6 +37,13 @@ function Preview({ request }: { request: PoolRequest }) {
   return (
     <>
       <Note tone={isNow ? "good" : "waiting"} heading={describeStart(request)} message={facts} />
+      {mayEvict(request) && (
+        <Note
+          tone="warning"
+          heading="It may evict"
+          message="To make room, it ends holds of a lower priority, and takes the room of such bookings."
+        />
+      )}
       <ProblemNotes problems={request.problems} />
     </>
   );
@@ -51,9 +64,12 @@ export function RequestDialog({ caller, onClose }: { caller: Caller; onClose: ()
     refetchInterval: POLL.cluster,
     gcTime: 0,
   });
-  const params = { header: useIdempotencyKey(body) };
   const create = useMutation({
-    mutationFn: () => documentOf(api.POST("/v1/requests", { params, body })),
+    mutationFn: () =>
+      withIdempotencyKey(body, (header) =>
+        documentOf(api.POST("/v1/requests", { params: { header }, body })),
+      ),
+    onError: () => refresh("queue"),
     onSuccess(request) {
       refresh("queue");
       announce(`Request ${request.id} is ${request.state}.`);
@@ -66,6 +82,8 @@ export function RequestDialog({ caller, onClose }: { caller: Caller; onClose: ()
     setForm(changed);
     create.reset();
   };
+  const isDestructive = preview.isSuccess && mayEvict(preview.data);
+  const label = isDestructive ? "Send, and evict" : "Send the request";
   const outcome = (
     <div class="stack tight" aria-live="polite">
       {preview.isPending && (
@@ -82,7 +100,7 @@ export function RequestDialog({ caller, onClose }: { caller: Caller; onClose: ()
   return (
     <Dialog
       title="New request"
-      action={{ label: "Send the request", isReady, run: () => create.mutate() }}
+      action={{ label, isDestructive, isReady, run: () => create.mutate() }}
       outcome={outcome}
       error={create.error}
       onClose={onClose}

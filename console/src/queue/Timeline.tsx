@@ -1,11 +1,20 @@
 import { scaleTime } from "d3-scale";
+import { useState } from "preact/hooks";
 import type { PoolRequest } from "../api/types";
+import { SelectField } from "../components/Field";
 import { Paged } from "../components/Paged";
 import { useWidth } from "../components/width";
 import { formatClock, formatDay, formatTime } from "../format";
 
 const HOUR_MS = 3_600_000;
 const PIXELS_PER_TICK = 130;
+/** Each value is the most hours that the timeline shows. */
+const RANGES = [
+  { value: "12", label: "Next 12 hours" },
+  { value: "72", label: "Next 3 days" },
+  { value: "336", label: "Next 2 weeks" },
+  { value: "Infinity", label: "Everything" },
+];
 
 interface Span {
   kind: "hold" | "overdue" | "promised" | "estimated";
@@ -30,10 +39,21 @@ function tickLabel(tick: Date): string {
   return tick.getHours() === 0 && tick.getMinutes() === 0 ? formatDay(tick) : formatClock(tick);
 }
 
-function TimelineRows({ requests, now }: { requests: PoolRequest[]; now: number }) {
+function TimelineRows({
+  requests,
+  now,
+  hours,
+}: {
+  requests: PoolRequest[];
+  now: number;
+  hours: number;
+}) {
   const { ref, width } = useWidth();
   const rows = requests.map((request) => ({ request, span: spanOf(request, now) }));
-  const ahead = Math.max(HOUR_MS, ...rows.map(({ span }) => (span?.end ?? now) - now));
+  const isInRange = (span?: Span): span is Span =>
+    span !== undefined && span.start < now + hours * HOUR_MS;
+  const ends = rows.map(({ span }) => (isInRange(span) ? span.end - now : 0));
+  const ahead = Math.min(hours * HOUR_MS, Math.max(HOUR_MS, ...ends));
   const x = scaleTime([now - ahead * 0.08, now + ahead * 1.02], [0, 100]).clamp(true);
   const isClearOfEdges = (tick: Date) =>
     ((x(tick) - x(now)) * width) / 100 > 44 && ((100 - x(tick)) * width) / 100 > 20;
@@ -52,6 +72,7 @@ function TimelineRows({ requests, now }: { requests: PoolRequest[]; now: number 
       </div>
       <ol>
         {rows.map(({ request, span }) => {
+          const noBar = span ? `Later, from ${formatTime(span.start)}` : "No estimate yet";
           const words =
             span && `${span.kind}, ${formatTime(span.start)} to ${formatTime(span.end)}`;
           return (
@@ -64,7 +85,7 @@ function TimelineRows({ requests, now }: { requests: PoolRequest[]; now: number 
                   <i key={tick.getTime()} style={{ left: `${x(tick)}%` }} />
                 ))}
                 <i class="now" style={{ left: `${x(now)}%` }} />
-                {span ? (
+                {isInRange(span) ? (
                   <span
                     class={`bar ${span.kind}`}
                     role="img"
@@ -73,7 +94,7 @@ function TimelineRows({ requests, now }: { requests: PoolRequest[]; now: number 
                     style={{ left: `${x(span.start)}%`, width: `${x(span.end) - x(span.start)}%` }}
                   />
                 ) : (
-                  <small>No estimate yet</small>
+                  <small>{noBar}</small>
                 )}
               </div>
             </li>
@@ -85,10 +106,14 @@ function TimelineRows({ requests, now }: { requests: PoolRequest[]; now: number 
 }
 
 export function Timeline({ requests, now }: { requests: PoolRequest[]; now: number }) {
+  const [range, setRange] = useState("72");
   return (
     <>
+      <div class="controls">
+        <SelectField label="Range" value={range} onChange={setRange} choices={RANGES} />
+      </div>
       <Paged items={requests} size={15} what="bars">
-        {(shown) => <TimelineRows requests={shown} now={now} />}
+        {(shown) => <TimelineRows requests={shown} now={now} hours={Number(range)} />}
       </Paged>
       <ul class="legend">
         <li>

@@ -61,5 +61,7 @@ export function describeTemplate(template: Template): string {
     template.gpuShape,
     template.exitDuration,
     `priority ${template.priority}`,
+    template.enableEviction && "may evict",
+    template.enforceIdleTimeOut && `ends if idle for ${template.idleTimeOutDuration}`,
   );
 }

@@ -3,18 +3,23 @@ import { useState } from "preact/hooks";
 import { api, documentOf } from "../api/client";
 import { POLL } from "../api/polling";
 import type { Caller, Usage, UsageGrouping } from "../api/types";
-import { SelectField, type Choice } from "../components/Field";
+import { SelectField, TextField, type Choice } from "../components/Field";
 import { Page } from "../components/Page";
-import { ErrorNote, ProblemNotes } from "../components/ProblemNote";
+import { ErrorNote, Note, ProblemNotes } from "../components/ProblemNote";
 import { QueryView } from "../components/QueryView";
-import { PERIODS, stepStarts, type PeriodName } from "./period";
+import {
+  areValid,
+  dateText,
+  describeDates,
+  PERIOD_NAMES,
+  periodOf,
+  stepParameter,
+  stepStarts,
+  type Period,
+  type PeriodName,
+} from "./period";
 import { MEASURES, type Measure } from "./totals";
 import { GROUPINGS, UsageView } from "./UsageView";
-
-const PERIOD_CHOICES = Object.entries(PERIODS).map(([value, { label }]) => ({
-  value: value as PeriodName,
-  label,
-}));
 
 function labelled<T extends string>(labels: Record<T, string>): Choice<T>[] {
   return Object.entries<string>(labels).map(([value, label]) => ({ value: value as T, label }));
@@ -34,42 +39,47 @@ export function UsagePage({ caller }: { caller: Caller }) {
   const [by, setBy] = useState<UsageGrouping>("user");
   const [measure, setMeasure] = useState<Measure>("device_hours");
   const [scope, setScope] = useState(caller.cluster ? "cluster" : "host");
-  const period = PERIODS[periodName];
-  const step = `${period.stepHours}h`;
-  const parametersOf = (starts: number[]) => ({
-    since: new Date(starts[0] ?? 0).toISOString(),
+  const [dates, setDates] = useState({ first: dateText(new Date()), last: dateText(new Date()) });
+  const hasPeriod = periodName !== "dates" || areValid(dates);
+  const parametersOf = (period: Period) => ({
+    since: period.since.toISOString(),
+    until: period.until.toISOString(),
     by: by === "gpu" ? "host,gpu" : by,
     cluster: scope === "cluster",
   });
   const query = useQuery({
-    queryKey: ["usage", periodName, by, scope],
+    queryKey: ["usage", periodName, dates, by, scope],
     async queryFn() {
-      const starts = stepStarts(period);
-      const report = await documentOf(
-        api.GET("/v1/usage", { params: { query: { ...parametersOf(starts), step } } }),
-      );
-      return { starts, report: report as Usage };
+      const period = periodOf(periodName, dates);
+      const parameters = { ...parametersOf(period), step: stepParameter(period) };
+      const report = await documentOf(api.GET("/v1/usage", { params: { query: parameters } }));
+      return { period, report: report as Usage };
     },
+    enabled: hasPeriod,
     // Every host answers a query of the cluster.
     refetchInterval: scope === "cluster" ? POLL.slow : POLL.fleet,
   });
   const download = useMutation({
     async mutationFn(hasSteps: boolean) {
+      const period = periodOf(periodName, dates);
       const parameters = {
-        ...parametersOf(stepStarts(period)),
-        step: hasSteps ? step : undefined,
+        ...parametersOf(period),
+        step: hasSteps ? stepParameter(period) : undefined,
         format: "csv" as const,
       };
       const csv = await documentOf(
         api.GET("/v1/usage", { params: { query: parameters }, parseAs: "blob" }),
       );
-      saveFile(`usage-by-${by}${hasSteps ? `-and-${period.stepName}` : ""}.csv`, csv);
+      const steps = hasSteps ? `-and-${period.stepName}` : "";
+      saveFile(`usage-${describeDates(period)}-by-${by}${steps}.csv`, csv);
     },
   });
-  const actions = (
+  const actions = hasPeriod && (
     <>
       <button onClick={() => download.mutate(false)}>CSV of totals</button>
-      <button onClick={() => download.mutate(true)}>CSV by {period.stepName}</button>
+      <button onClick={() => download.mutate(true)}>
+        CSV by {periodOf(periodName, dates).stepName}
+      </button>
     </>
   );
   return (
@@ -87,8 +97,24 @@ export function UsagePage({ caller }: { caller: Caller }) {
           label="Period"
           value={periodName}
           onChange={setPeriodName}
-          choices={PERIOD_CHOICES}
+          choices={labelled(PERIOD_NAMES)}
         />
+        {periodName === "dates" && (
+          <>
+            <TextField
+              label="First day"
+              type="date"
+              value={dates.first}
+              onChange={(first) => setDates({ ...dates, first })}
+            />
+            <TextField
+              label="Last day"
+              type="date"
+              value={dates.last}
+              onChange={(last) => setDates({ ...dates, last })}
+            />
+          </>
+        )}
         <SelectField label="Group by" value={by} onChange={setBy} choices={labelled(GROUPINGS)} />
         <SelectField
           label="Measure"
@@ -106,20 +132,25 @@ export function UsagePage({ caller }: { caller: Caller }) {
         )}
       </div>
       <ErrorNote error={download.error} heading="Could not download the CSV." />
-      <QueryView query={query} what="the usage">
-        {({ starts, report }) => (
-          <>
-            <ProblemNotes problems={report.problems} />
-            <UsageView
-              rows={report.rows}
-              starts={starts}
-              period={period}
-              by={by}
-              measure={measure}
-            />
-          </>
-        )}
-      </QueryView>
+      {!hasPeriod && (
+        <Note tone="info" message="Choose a first day, and a last day that is not before it." />
+      )}
+      {hasPeriod && (
+        <QueryView query={query} what="the usage">
+          {({ period, report }) => (
+            <>
+              <ProblemNotes problems={report.problems} />
+              <UsageView
+                rows={report.rows}
+                starts={stepStarts(period)}
+                period={period}
+                by={by}
+                measure={measure}
+              />
+            </>
+          )}
+        </QueryView>
+      )}
     </Page>
   );
 }

@@ -61,7 +61,9 @@ export function totalsByName(rows: UsageRow[], by: UsageGrouping, measure: Measu
 }
 
 export function totalsByStep(rows: UsageRow[], starts: number[]): Total[] {
-  const groups = groupRows(rows, (row) => Date.parse(row.start ?? ""));
+  const groups = groupRows(rows, (row) =>
+    Math.min(Date.parse(row.start ?? ""), starts.at(-1) ?? 0),
+  );
   return starts.map((start) => totalOf(groups.get(start) ?? []));
 }
 

@@ -40,6 +40,7 @@ fn nova_command(guest: &Guest, devices: &[DeviceRef], nova: &NovaSettings) -> Op
 /// `<hostdev>` there takes an editor.
 fn libvirt_command(guest: &Guest, devices: &[DeviceRef], is_only_saved: bool) -> String {
     let domain = guest.uuid.map_or_else(|| quoted(&guest.name), String::from);
+    // The definition has no such device, and the image goes once the guest has resumed from it.
     if is_only_saved {
         return format!("virsh start {domain} && virsh shutdown {domain}");
     }
@@ -369,6 +370,7 @@ pub fn drain_status(
         cordoned,
         drained: is_empty && cordoned && report.observed.cordoned.contains(&address),
         users,
+        to_do: Vec::new(),
         problems,
     })
 }

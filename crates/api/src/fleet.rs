@@ -34,7 +34,8 @@ pub struct FleetGpu {
     pub health: HealthState,
     pub pool: Option<ObjectName>,
     pub cordoned: bool,
-    /// Its vGPUs, or else its MIG instances, or 1 if it is passed through.
+    pub mig_instances: usize,
+    /// Its vGPUs, or 1 if it is passed through.
     pub devices: usize,
     /// So many of them are held or claimed by a guest.
     pub devices_in_use: usize,

@@ -15,6 +15,8 @@ pub struct GpuMap {
     pub load_percent: Option<u32>,
     /// Those vGPUs that have a reading.
     pub vgpu_loads: Vec<VgpuLoadReading>,
+    /// vgpuctl is paused, so the GPU shows as it was before that.
+    pub paused: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -58,6 +60,8 @@ pub struct DrainStatus {
     /// It is cordoned, Nova's files say so, and nothing is known or suspected to have any of it.
     pub drained: bool,
     pub users: Vec<GpuUser>,
+    /// What the operator has to do before Nova follows. vgpuctl cannot tell whether it has been done.
+    pub to_do: Vec<String>,
     /// Why `users` may lack some or more may come, and warnings.
     pub problems: Vec<Problem>,
 }

@@ -73,11 +73,8 @@ fn fleet_gpu(gpu: GpuStatus) -> FleetGpu {
         health: gpu.health.state,
         pool: gpu.pool,
         cordoned: gpu.cordoned,
-        devices: if uses.is_empty() {
-            gpu.mig_instances.len()
-        } else {
-            uses.len()
-        },
+        mig_instances: gpu.mig_instances.len(),
+        devices: uses.len(),
         devices_in_use: uses.into_iter().filter(is_in_use).count(),
         problems,
     }
@@ -85,6 +82,7 @@ fn fleet_gpu(gpu: GpuStatus) -> FleetGpu {
 
 impl HostSummary {
     pub fn of(report: &HostReport) -> Self {
+        // These are this program's own documents, so each can be read.
         let statuses = report
             .gpus
             .iter()

@@ -10,31 +10,31 @@ use crate::file_sync::why_nova_is_behind;
 use crate::nova_conf::is_kolla;
 use crate::{NovaConfSources, NovaLayoutChoice, NovaProviderVgpus};
 
-/// Keeps a GPU from counting as drained while Nova may still put a guest on it.
+/// Adds the operator's steps to a drain, and keeps the GPU from counting as drained while Nova's files still offer it.
 pub fn check_nova_follows(
     host: &Host,
     config: &Config,
     report: &ReconcileReport,
     status: &mut DrainStatus,
 ) {
+    let address = status.pci_address;
     let is_pooled = report
         .gpus
         .iter()
-        .any(|gpu| gpu.pci_address == status.pci_address && gpu.pool.is_some());
-    if status.cordoned
-        && !is_pooled
-        && let Some(cause) = why_nova_is_behind(host, config, report)
-    {
-        status.drained = false;
-        status.problems.push(Problem::blocked(
-            ProblemCode::NotDrained,
-            format!(
-                "Nova may still put guests on {}: {cause}",
-                status.pci_address
-            ),
-            "mend that, and run `vgpuctl apply`",
-        ));
+        .any(|gpu| gpu.pci_address == address && gpu.pool.is_some());
+    if !status.cordoned || is_pooled {
+        return;
     }
+    let lag = Vec::from_iter(why_nova_is_behind(host, config, report).map(|cause| {
+        Problem::blocked(
+            ProblemCode::NotDrained,
+            format!("Nova may still put guests on {address}: {cause}"),
+            "mend that, and run `vgpuctl apply`",
+        )
+    }));
+    status.to_do = steps_after_cordon(host, config, report, address, true, &lag);
+    status.drained &= lag.is_empty();
+    status.problems.extend(lag);
 }
 
 fn has_nova(host: &Host, config: &Config, report: &ReconcileReport) -> bool {
@@ -49,7 +49,7 @@ fn has_nova(host: &Host, config: &Config, report: &ReconcileReport) -> bool {
         || vgpuctl_host::find_process(host, "nova-compute").is_some()
 }
 
-/// `observation` is from before the change, and `problems` are those of rewriting Nova's files.
+/// `observation` may be from before the change, and `problems` are those of rewriting Nova's files.
 pub fn steps_after_cordon(
     host: &Host,
     config: &Config,

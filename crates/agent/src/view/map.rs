@@ -70,7 +70,10 @@ fn run_by(
 
 pub fn gpu_map(gpu_report: &GpuReconcileReport, report: &ReconcileReport) -> GpuMap {
     let Some(gpu) = &gpu_report.observed.gpu else {
-        return GpuMap::default();
+        return GpuMap {
+            paused: report.observed.paused,
+            ..GpuMap::default()
+        };
     };
     let uses = &gpu_report.observed.uses;
     let (cells, total) = match (report.passthrough_use(gpu), &gpu.catalogue) {
@@ -122,6 +125,7 @@ pub fn gpu_map(gpu_report: &GpuReconcileReport, report: &ReconcileReport) -> Gpu
         })
     });
     GpuMap {
+        paused: report.observed.paused,
         total,
         cells: if total == 0 { Vec::new() } else { cells },
         load_percent: gpu_report.load_percent(),

@@ -143,7 +143,8 @@ pub struct UserQuota {
 impl UserQuota {
     /// Without a limit, one user's bookings could keep every long request out of a pool.
     pub fn book_ahead(&self) -> Duration {
-        self.book_ahead.unwrap_or(Duration::from_secs(30 * 24 * 3600))
+        self.book_ahead
+            .unwrap_or(Duration::from_secs(30 * 24 * 3600))
     }
 
     pub fn bookings(&self) -> u32 {

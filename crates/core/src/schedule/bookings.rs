@@ -190,7 +190,7 @@ impl SchedulerPass {
             .map(|booking| (booking.request.id, booking.estimate()))
     }
 
-    /// Takes other owners' bookings of a lower priority out of the calendar, and gives the highest first.
+    /// Takes other owners' bookings of a lower priority out of the calendar, and gives the highest and oldest first.
     pub(super) fn lift_bookings_below(&mut self, head: &QueuedRequest) -> Vec<LiftedBooking> {
         let mut lifted = Vec::new();
         for (index, WaitingBooking { request, .. }) in self.waiting_bookings.iter().enumerate() {
@@ -202,7 +202,33 @@ impl SchedulerPass {
         lifted
     }
 
-    /// Enters lifted bookings again, each in its own room or in other, unless the head needs that.
+    /// Puts lifted bookings back in their order for as long as `is_way_clear`, and gives those that stay out. Halving
+    /// the list takes few trials, as few bookings stay out.
+    pub(super) fn restore_bookings(
+        &mut self,
+        lifted: &[LiftedBooking],
+        is_way_clear: &dyn Fn(&Self) -> bool,
+    ) -> Vec<LiftedBooking> {
+        let without = self.calendar.clone();
+        for (index, placements) in lifted {
+            let booking = &self.waiting_bookings[*index];
+            self.calendar
+                .reserve(&booking.request, placements, booking.period);
+        }
+        if lifted.is_empty() || is_way_clear(self) {
+            return Vec::new();
+        }
+        self.calendar = without;
+        if lifted.len() == 1 {
+            return lifted.to_vec();
+        }
+        let (first, second) = lifted.split_at(lifted.len() / 2);
+        let mut displaced = self.restore_bookings(first, is_way_clear);
+        displaced.extend(self.restore_bookings(second, is_way_clear));
+        displaced
+    }
+
+    /// Enters displaced bookings again, each in what is left of its own room or in other, beside the head.
     pub(super) fn rebook_around(&mut self, head: &QueuedRequest, lifted: Vec<LiftedBooking>) {
         let mut timeline = PoolCapacityTimeline::of(&self.input);
         let placements = timeline.wait_for(self, head).unwrap_or_default();

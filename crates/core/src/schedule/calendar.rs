@@ -126,6 +126,12 @@ impl BookingCalendar {
         on_gpu.filter(move |device| device.period.overlaps(period))
     }
 
+    /// Gives the indexes of the GPUs that have a booking in a period.
+    pub fn booked_gpus(&self, period: Period) -> Vec<usize> {
+        let is_booked = |gpu_index: &usize| self.overlapping(*gpu_index, period).next().is_some();
+        self.devices.keys().copied().filter(is_booked).collect()
+    }
+
     /// Runs one GPU forward through a period. Says whether the new devices, and each booked one, find their room.
     fn gpu_has_room(
         &self,
@@ -219,14 +225,14 @@ impl BookingCalendar {
             until: period.until + self.handover,
             ..period
         };
-        let is_booked = |gpu_index: &usize| self.overlapping(*gpu_index, period).next().is_some();
-        let booked_gpus: Vec<usize> = self.devices.keys().copied().filter(is_booked).collect();
+        let booked_gpus = self.booked_gpus(period);
         if booked_gpus.is_empty() {
             return capacity::place(pool.gpus, demand, is_allowed);
         }
         let leaves_room = |placement: &DevicePlacement| {
             is_allowed(placement)
-                && (!is_booked(&placement.gpu_index) || self.has_room(pool, &[*placement], period))
+                && (booked_gpus.binary_search(&placement.gpu_index).is_err()
+                    || self.has_room(pool, &[*placement], period))
         };
         let place_on = |gpus: &[GpuCapacity], demand: &DeviceDemand| {
             capacity::place(gpus, demand, &leaves_room)

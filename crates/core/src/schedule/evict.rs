@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::bookings::LiftedBooking;
 use super::timeline::PoolCapacityTimeline;
 use super::{QueuedRequest, SchedulerInput, SchedulerPass, release_holds};
 use crate::capacity::{self, DeviceDemand, GpuCapacity};
@@ -28,28 +29,52 @@ impl SchedulerPass {
     /// Ends the holds, and displaces the bookings, that keep the head from starting. Gives the ids of those holds.
     pub(super) fn evict_for(&mut self, head: &QueuedRequest) -> Vec<u64> {
         let soonest = self.input.now + self.input.grace;
-        let Some(victims) = victims(&self.input, head, soonest) else {
+        let Some(cheapest) = victims(&self.input, head, soonest, &[]) else {
             return Vec::new();
         };
-        let mut lifted = Vec::new();
-        if !self.would_start_after(&victims, head, soonest) {
-            let whole_calendar = self.calendar.clone();
-            lifted = self.lift_bookings_below(head);
-            if lifted.is_empty() || !self.would_start_after(&victims, head, soonest) {
-                self.calendar = whole_calendar;
-                return Vec::new();
-            }
-        }
+        let (victims, displaced) = if self.would_start_after(&cheapest, head, soonest) {
+            (cheapest, Vec::new())
+        } else if let Some(found) = self.make_way_among_bookings(cheapest, head, soonest) {
+            found
+        } else {
+            return Vec::new();
+        };
         let mut evicted = Vec::new();
         for victim in victims {
             let hold = &mut self.input.holds[victim];
             evicted.extend(hold.evictable_request.take().map(|(id, _)| id));
             hold.frees_at = Some(soonest);
         }
-        if !lifted.is_empty() {
-            self.rebook_around(head, lifted);
+        if !displaced.is_empty() {
+            self.rebook_around(head, displaced);
         }
         evicted
+    }
+
+    /// Gives the victims, and the bookings that the head displaces. Those are left out of the calendar.
+    fn make_way_among_bookings(
+        &mut self,
+        cheapest: Vec<usize>,
+        head: &QueuedRequest,
+        soonest: WallTime,
+    ) -> Option<(Vec<usize>, Vec<LiftedBooking>)> {
+        let whole_calendar = self.calendar.clone();
+        let lifted = self.lift_bookings_below(head);
+        let mut found = Some(cheapest);
+        let makes_way = |victims: &Vec<usize>| self.would_start_after(victims, head, soonest);
+        if !found.as_ref().is_some_and(makes_way) {
+            let until = self.free_time(head, soonest) + self.input.handover;
+            let booked_gpus = self.calendar.booked_gpus(self.period_until(Some(until)));
+            found = victims(&self.input, head, soonest, &booked_gpus).filter(makes_way);
+        }
+        let Some(victims) = found else {
+            self.calendar = whole_calendar;
+            return None;
+        };
+        let displaced = self.restore_bookings(&lifted, &|pass| {
+            pass.would_start_after(&victims, head, soonest)
+        });
+        Some((victims, displaced))
     }
 
     /// Says whether an eviction would start the head. It would not if a booking has the room that it makes.
@@ -71,8 +96,14 @@ impl SchedulerPass {
     }
 }
 
-/// Gives the indexes of the holds to evict, or `None` if no eviction would make room by `soonest`.
-fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: WallTime) -> Option<Vec<usize>> {
+/// Gives the indexes of the holds to evict, or `None` if no eviction would make room by `soonest` outside the
+/// `avoided_gpus`.
+fn victims(
+    input: &SchedulerInput,
+    head: &QueuedRequest,
+    soonest: WallTime,
+    avoided_gpus: &[usize],
+) -> Option<Vec<usize>> {
     let holds = &input.holds;
     // A hold's room is free a grace period after its end, so these are the holds that end within a victim's grace.
     let ends_anyway = |hold_index: usize| {
@@ -81,6 +112,9 @@ fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: WallTime) -> O
             .is_some_and(|time| time <= soonest + input.grace)
     };
     let mut gpus = input.gpus.clone();
+    for gpu_index in avoided_gpus {
+        gpus[*gpu_index].is_closed = true;
+    }
     if let DeviceDemand::OnHost { host_index, .. } = &head.demand {
         gpus.retain(|gpu| gpu.host_index == *host_index);
     }

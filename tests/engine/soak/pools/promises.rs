@@ -232,6 +232,59 @@ fn a_request_that_evicts_takes_the_room_of_as_few_lower_bookings_as_it_needs() {
     );
 }
 
+fn two_t4_pool() -> PoolHarness {
+    PoolHarness::started(
+        SimTestRig::new(&["t4"; 2], SimDriverInterface::Mdev, DriverBranch::R580),
+        "grace = 30",
+    )
+}
+
+fn whole_t4(priority: u32, start_at: Option<WallTime>, hours: u64) -> RequestSpec {
+    RequestSpec {
+        start_at,
+        may_evict: Some(priority == 250),
+        ..request_spec("T4-16Q", priority, hours * HOUR)
+    }
+}
+
+#[test]
+fn a_request_that_evicts_spares_the_higher_booking_and_of_equals_the_older() {
+    for priorities in [[200, 1], [1, 200], [101, 101]] {
+        let mut harness = two_t4_pool();
+        let start = Some(harness.after(HOUR));
+        let ids =
+            priorities.map(|priority| harness.submit_and_wait(0, whole_t4(priority, start, 1)));
+        let evictor = harness.submit_and_wait(3, whole_t4(250, None, 5));
+        assert_eq!(harness.request_state(evictor).0, RequestState::Holding);
+        let spared = ids[usize::from(priorities[1] > priorities[0])];
+        assert_eq!(
+            Vec::from_iter(harness.promised_starts().into_keys()),
+            [spared],
+            "{priorities:?}"
+        );
+    }
+}
+
+#[test]
+fn a_request_evicts_another_hold_if_a_higher_booking_follows_the_lowest() {
+    let mut harness = two_t4_pool();
+    let lowest = harness.submit_and_wait(0, whole_t4(50, None, 1));
+    let other = harness.submit_and_wait(1, whole_t4(100, None, 10));
+    let start = Some(harness.after(2 * HOUR));
+    let booking = harness.submit_and_wait(2, whole_t4(280, start, 5));
+    let evictor = harness.submit_and_wait(3, whole_t4(250, None, 5));
+    harness.advance(60);
+    assert_eq!(
+        [lowest, other, evictor].map(|id| harness.request_state(id).0),
+        [
+            RequestState::Holding,
+            RequestState::Ended,
+            RequestState::Holding
+        ]
+    );
+    assert!(harness.promised_starts().contains_key(&booking));
+}
+
 #[test]
 fn by_default_a_user_books_eight_times_and_a_month_ahead() {
     let mut harness = t4_pool("");
