@@ -233,6 +233,8 @@ impl Leader {
             now,
         };
         let (mut ledger, mut writes) = review.run();
+        // After a restore, a leader whose clock is behind the last one's would use its attempts again.
+        ledger.last_attempt = ledger.last_attempt.max(parts.last_attempt());
         self.refusals
             .retain(|(host, serial), _| view.is_proposed(host, *serial));
         self.outlooks.clear();

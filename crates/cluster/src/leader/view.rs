@@ -371,6 +371,13 @@ impl<'a> PartIndex<'a> {
         index
     }
 
+    /// Gives the highest attempt that any host knows of. No report can make the attempts overflow.
+    pub fn last_attempt(&self) -> AttemptId {
+        let gone = self.gone.keys().map(|(attempt, _)| attempt);
+        let last = self.live.keys().chain(gone).max().copied();
+        last.unwrap_or_default().min(AttemptId(u64::MAX / 2))
+    }
+
     pub fn of_attempt(&self, attempt: AttemptId) -> &[(&'a HostName, &'a PartReport)] {
         self.live.get(&attempt).map_or(&[], Vec::as_slice)
     }

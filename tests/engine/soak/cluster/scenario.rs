@@ -654,3 +654,39 @@ fn without_the_epoch_check_a_quota_is_passed() {
         false
     ));
 }
+
+#[test]
+fn no_attempt_is_used_again_after_a_restore_by_a_leader_whose_clock_is_behind() {
+    let setup = ClusterSetup {
+        model: "t4",
+        interface: SimDriverInterface::Mdev,
+        pool_keys: "grace = 30".into(),
+        skews: [3, 100_000, 900],
+        hides_epochs: false,
+    };
+    let submit = |by, nodes, fate| ClusterEvent::Submit {
+        leader: 0,
+        by,
+        nodes,
+        size: 1,
+        memory_gb: 8,
+        priority: 101,
+        seconds: 3000,
+        evicts: false,
+        requeues: false,
+        booked_in: None,
+        fate,
+    };
+    let events = [
+        ClusterEvent::Elect { host: 1 },
+        submit(0, 1, 16_171_936_856_100_315_321),
+        ClusterEvent::Backup,
+        ClusterEvent::Round,
+        ClusterEvent::Wait { seconds: 40 },
+        ClusterEvent::Restore,
+        submit(1, 2, 2_923_705_893_136_973_211),
+        ClusterEvent::Finish,
+    ];
+    let (_, violation) = run_scenario::<ClusterHarness>(&setup, &events);
+    assert_eq!(violation.map(|violation| violation.invariant), None);
+}

@@ -68,6 +68,8 @@ pub struct PoolHarness {
     stop_deletes_guests: bool,
     /// Nothing goes wrong on the host, so every promise must be kept.
     is_calm: bool,
+    /// A request that may evict has outranked each of these bookings at some time.
+    outranked_bookings: std::collections::BTreeSet<u64>,
     has_rebooted: bool,
     usage_count: Arc<Mutex<UsageCount>>,
     expectations: RequestExpectations,
@@ -90,6 +92,7 @@ impl PoolHarness {
         Self {
             usage_count: UsageCount::follow(&rig),
             is_calm: false,
+            outranked_bookings: Default::default(),
             has_rebooted: false,
             rig,
             gpus,

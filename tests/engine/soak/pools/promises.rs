@@ -110,7 +110,13 @@ impl PoolHarness {
                 && other.ended.is_none_or(|ended| ended >= request.submitted)
         };
         if self.snapshot().state.requests.values().any(outranks) {
+            self.outranked_bookings.insert(request.id);
+        }
+        if self.outranked_bookings.contains(&request.id) {
             return Ok(());
+        }
+        if self.is_calm && request.has_devices() {
+            self.count("bookings that were checked to be in time");
         }
         let is_in_time =
             now <= start + START_TIME && request.scheduling.duration == earlier.scheduling.duration;
