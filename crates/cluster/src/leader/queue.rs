@@ -236,8 +236,9 @@ pub fn schedule_pool(
         moved.request.booked = BookedDevice::all(placements, &gpus, |index| {
             Some(pool.members.get(index)?.name.clone())
         });
+        let is_changed = moved != stored.value;
         let write = ObjectWrite::of_request(Some(stored.version), moved);
-        if writes.iter().all(|other| other.name != write.name) {
+        if is_changed && writes.iter().all(|other| other.name != write.name) {
             writes.push(write);
         }
     }

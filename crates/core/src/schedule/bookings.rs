@@ -100,9 +100,25 @@ impl SchedulerPass {
         let moved = timeline.place(&self.calendar, &request.demand, period.until);
         self.calendar
             .reserve(request, moved.as_ref().unwrap_or(&remains), period);
-        let Some(moved) = moved else { return false };
-        self.moved_bookings.insert(request.id, moved);
-        true
+        let is_whole = moved.is_some();
+        let stored = request
+            .booking
+            .as_ref()
+            .map_or(&[][..], |booking| &booking.placements);
+        // Lost room may be promised to another booking, so it is given up. Nobody is promised room on a closed GPU.
+        let is_kept = |placement: &DevicePlacement| self.input.gpus[placement.gpu_index].is_closed;
+        let placements = moved.unwrap_or_else(|| {
+            remains
+                .into_iter()
+                .chain(stored.iter().copied().filter(is_kept))
+                .collect()
+        });
+        if placements == stored {
+            self.moved_bookings.remove(&request.id);
+        } else {
+            self.moved_bookings.insert(request.id, placements);
+        }
+        is_whole
     }
 
     /// Gives the placements of a booking that is due, if its own room or any other is free now.

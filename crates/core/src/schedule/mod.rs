@@ -77,7 +77,7 @@ pub struct SchedulerDecision {
     pub starts: Vec<(u64, Vec<DevicePlacement>)>,
     /// These are the ids of the head and of the requests that it evicts.
     pub eviction: Option<(u64, Vec<u64>)>,
-    /// These bookings have lost their room and found other, which the caller stores.
+    /// These bookings have lost room. The caller stores the other room that each has found, or else what it has left.
     pub moved_bookings: BTreeMap<u64, Vec<DevicePlacement>>,
 }
 

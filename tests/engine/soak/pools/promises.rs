@@ -238,6 +238,19 @@ fn a_request_that_evicts_takes_the_room_of_as_few_lower_bookings_as_it_needs() {
     );
 }
 
+#[test]
+fn a_booking_does_not_take_back_lost_room_that_another_has_been_promised() {
+    let mut harness = t4_pool("");
+    let displaced = harness.book(0, "T4-16Q", 600, 5 * HOUR).unwrap();
+    harness.submit_and_wait(3, whole_t4(250, None, 1));
+    let later = harness.book(1, "T4-16Q", 2 * HOUR, HOUR).unwrap();
+    harness.advance(2 * HOUR + 10);
+    assert_eq!(
+        [displaced, later].map(|id| harness.request_state(id).0),
+        [RequestState::Queued, RequestState::Holding]
+    );
+}
+
 fn two_t4_pool() -> PoolHarness {
     PoolHarness::started(
         SimTestRig::new(&["t4"; 2], SimDriverInterface::Mdev, DriverBranch::R580),

@@ -624,3 +624,16 @@ impl PoolHarness {
         self.check_empty()
     }
 }
+
+#[test]
+fn a_history_that_is_emptied_before_the_first_request_leaves_no_doubt() {
+    let (setup, _) = PoolHarness::generate(429, 1);
+    let damage = PoolEvent::DamageFile {
+        pick: 13,
+        damage: FileDamage::Empty,
+        restarts: false,
+    };
+    let (trace, violation) = crate::soak::runner::run_scenario::<PoolHarness>(&setup, &[damage]);
+    assert!(trace.log.iter().any(|line| line.contains("vgpuctl.db")));
+    assert_eq!(violation.map(|violation| violation.invariant), None);
+}

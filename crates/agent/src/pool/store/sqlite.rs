@@ -11,6 +11,7 @@ use vgpuctl_host::stored_file::repaired_warning;
 
 use super::replica::ReplicaChecksum;
 use super::rows::PoolStateRow;
+use crate::database::salvage::LOSS_MARK;
 use crate::database::{Database, DatabaseError, DatabaseFileStamp};
 use crate::history::{self, OwnerHistoryEntry};
 use crate::pool::PoolState;
@@ -37,6 +38,8 @@ pub struct SqlitePoolStore {
     pending_history: Vec<OwnerHistoryEntry>,
     /// This is the uptime at which every copy was last read.
     last_read: Duration,
+    /// The history's file has been seen whole, with no state in it.
+    has_seen_no_state: bool,
 }
 
 impl PoolStateReplica {
@@ -124,7 +127,31 @@ impl SqlitePoolStore {
             replicas: load::databases(root).map(replica),
             pending_history: Vec::new(),
             last_read: Duration::ZERO,
+            has_seen_no_state: false,
         }
+    }
+
+    /// Only the history needs repair while no state has been stored. Its repair leaves a mark that a state may have been
+    /// lost, which this store knows to be untrue if it has seen none there.
+    fn repair_history_alone(&mut self) {
+        let replica = &mut self.replicas[0];
+        let database = replica.database.without_waiting();
+        if replica.stamp == database.stamp() || database.repair().is_err() {
+            return;
+        }
+        match replica::read(&database) {
+            Ok(None) => self.has_seen_no_state = true,
+            Ok(Some(_)) if self.has_seen_no_state => {
+                let unmark = |connection: &rusqlite::Connection| {
+                    connection.execute("DELETE FROM pools WHERE kind = ?", [LOSS_MARK])
+                };
+                if database.write(unmark).is_err() {
+                    return;
+                }
+            }
+            Ok(Some(_)) | Err(_) => {}
+        }
+        replica.stamp = database.stamp();
     }
 
     fn write(
@@ -191,14 +218,7 @@ impl PoolStore for SqlitePoolStore {
 
     fn repair(&mut self, state: &PoolState, uptime: Duration) {
         if state.counters.commits == 0 {
-            // Only the history needs repair while no state has been stored.
-            let replica = &mut self.replicas[0];
-            if replica.stamp != replica.database.stamp()
-                && replica.database.without_waiting().repair().is_ok()
-            {
-                replica.stamp = replica.database.stamp();
-            }
-            return;
+            return self.repair_history_alone();
         }
         let must_read = uptime.abs_diff(self.last_read) >= REREAD_INTERVAL;
         if must_read {
