@@ -64,6 +64,19 @@ impl PoolRequest {
     }
 }
 
+/// Says how many vGPUs of a type fit on a GPU that has no other, where only sysfs tells. sysfs counts what fits beside
+/// the live ones, and once those have gone there is room for at least one.
+fn count_on_empty_gpu(gpu: &ObservedGpu, id: &VgpuTypeId) -> u32 {
+    let live = gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
+    let reported = gpu
+        .available
+        .get(id)
+        .copied()
+        .unwrap_or(0)
+        .saturating_add(live);
+    reported.max(u32::from(!gpu.vgpus.is_empty()))
+}
+
 impl<'a> PoolInventory<'a> {
     /// Makes the inventory for the pool's queue.
     pub fn of(pool: &'a PoolConfig, state: &'a PoolState, context: &'a PoolHostContext) -> Self {
@@ -166,15 +179,6 @@ impl<'a> PoolInventory<'a> {
         let may_mix = gpu
             .scheduler
             .is_none_or(|scheduler| scheduler.policy != VgpuSchedulerPolicy::FixedShare);
-        let live =
-            |id: &VgpuTypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
-        let max_count = |id: &VgpuTypeId| {
-            gpu.available
-                .get(id)
-                .copied()
-                .unwrap_or(0)
-                .saturating_add(live(id))
-        };
         // Memory is asked for in whole GB, so other sizes of plain VFs are offered only if the pool names them.
         let offers = |device_type: &VgpuType| {
             let has_whole_size = device_type
@@ -200,7 +204,7 @@ impl<'a> PoolInventory<'a> {
                 catalogue,
                 offers,
                 may_mix && self.pool.mixed_sizes,
-                max_count,
+                |id| count_on_empty_gpu(gpu, id),
             ),
         });
         let mut capacity = self.new_capacity(gpu, card.clone());

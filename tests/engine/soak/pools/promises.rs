@@ -251,6 +251,19 @@ fn a_booking_does_not_take_back_lost_room_that_another_has_been_promised() {
     );
 }
 
+#[test]
+fn a_booking_keeps_its_room_while_sysfs_offers_none_of_its_type() {
+    let mut harness = PoolHarness::started(SimTestRig::with_gpu("gvt-g"), "grace = 30");
+    let booking = harness.book(0, "GVTg_V5_4", 2 * HOUR, HOUR).unwrap();
+    let filling = RequestSpec {
+        size: Some(7),
+        ..request_spec("GVTg_V5_8", 101, HOUR)
+    };
+    let hold = harness.submit_and_wait(1, filling);
+    assert_eq!(harness.request_state(hold).0, RequestState::Holding);
+    assert!(harness.promised_starts().contains_key(&booking));
+}
+
 fn two_t4_pool() -> PoolHarness {
     PoolHarness::started(
         SimTestRig::new(&["t4"; 2], SimDriverInterface::Mdev, DriverBranch::R580),
