@@ -124,7 +124,7 @@ pub enum ProblemCode {
     TooManyJobs,
     /// The change needs a device that a running guest, process or container has.
     DeviceHeld,
-    /// A GPU that is being drained still has users.
+    /// A GPU that is being drained still has users, may have some, or may get more from Nova.
     NotDrained,
     /// The change needs a device that a stopped guest names.
     DeviceClaimed,
@@ -402,7 +402,7 @@ pub enum ProblemCode {
     HoldOverdue,
     /// A container keeps a share beyond its time.
     ShareOverdue,
-    /// A request waits while its owner keeps something beyond its time.
+    /// A request waits, and anything else is refused, while its owner keeps something beyond its time.
     OwnerOverdue,
     /// A request's owner is not among the pool's `evictors`.
     MayNotEvict,
