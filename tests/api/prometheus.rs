@@ -122,6 +122,17 @@ fn metrics_of_a_pool(init_arguments: &str, commands: &[&str], awaited: &str) -> 
     })
 }
 
+/// promtool reads Prometheus' own text format. That names a counter with its `_total` in every line, which OpenMetrics
+/// does only in the samples.
+fn in_text_format(open_metrics: String) -> String {
+    let counters = open_metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+    counters.fold(open_metrics.clone(), |text, name| {
+        text.replace(&format!(" {name} "), &format!(" {name}_total "))
+    })
+}
+
 fn metrics_of_a_queue() -> String {
     metrics_of_a_pool(
         "",
@@ -268,7 +279,8 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
         metrics_of_a_share(),
         metrics_of_a_fault(),
         metrics_of_a_cluster(),
-    ];
+    ]
+    .map(in_text_format);
     for text in &texts {
         host.write("metrics", text);
         run(tool(&host, PROMTOOL)
