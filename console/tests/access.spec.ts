@@ -1,13 +1,27 @@
 import { once } from "node:events";
 import { createServer, request, type IncomingMessage } from "node:http";
 import type { AddressInfo } from "node:net";
-import { expect } from "@playwright/test";
+import { join } from "node:path";
+import { expect, type Page } from "@playwright/test";
 import { test } from "./support/fixtures";
 import { MIG_GPU } from "./support/lab";
 import { checkLooks } from "./support/looks";
 import { button, card, openLink, signIn, signOut } from "./support/page";
 
 const CORDON_ROUTE = `/v1/gpus/${MIG_GPU}/cordon`;
+
+/** Opens a page of another origin, which frames the console and has a form that would cordon a GPU. */
+async function openOtherOrigin(page: Page, origin: string) {
+  const server = createServer((_, response) => {
+    response.setHeader("Content-Type", "text/html");
+    response.end(
+      `<iframe src="${origin}/"></iframe><form method="post" action="${origin}${CORDON_ROUTE}"><button>Send</button></form>`,
+    );
+  }).unref();
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  await page.goto(`http://127.0.0.1:${(server.address() as AddressInfo).port}/`);
+  server.close();
+}
 
 /** Calls the console's port as any local program could. Unlike `fetch`, this sends the path as it is. */
 async function statusOf(link: string, method: string, path: string, headers = {}) {
@@ -84,15 +98,8 @@ test("a page of another origin can read nothing, change nothing and frame nothin
 }) => {
   const origin = new URL(await openLink(page, host)).origin;
   const token = await page.evaluate(() => localStorage.getItem("vgpuctl-token"));
-  const server = createServer((_, response) => {
-    response.setHeader("Content-Type", "text/html");
-    response.end(
-      `<iframe src="${origin}/"></iframe><form method="post" action="${origin}${CORDON_ROUTE}"><button>Send</button></form>`,
-    );
-  }).unref();
-  await once(server.listen(0, "127.0.0.1"), "listening");
   const other = await page.context().newPage();
-  await other.goto(`http://127.0.0.1:${(server.address() as AddressInfo).port}/`);
+  await openOtherOrigin(other, origin);
 
   // Even the token is of no use to that page.
   const outcomes = await other.evaluate(
@@ -114,7 +121,6 @@ test("a page of another origin can read nothing, change nothing and frame nothin
   await button(other, "Send").click();
   await expect(other.locator("body")).toContainText("a page of another origin has sent this call");
   expect(await host.run("status")).not.toContain("cordoned");
-  server.close();
 });
 
 test("the TLS listener asks for a token, which only its tab keeps", async ({ page, host }) => {
@@ -129,4 +135,30 @@ test("the TLS listener asks for a token, which only its tab keeps", async ({ pag
   expect(await page.evaluate(() => [localStorage.length, sessionStorage.length])).toEqual([0, 1]);
   await signOut(page);
   expect(await page.evaluate(() => sessionStorage.length)).toBe(0);
+});
+
+test("a client's certificate needs no token, and is of no use to another origin", async ({
+  browser,
+  host,
+}) => {
+  const origin = new URL(host.url).origin;
+  const certPath = join(host.dir, "tls/operator.pem");
+  const keyPath = join(host.dir, "tls/operator.key");
+  const context = await browser.newContext({ clientCertificates: [{ origin, certPath, keyPath }] });
+  const page = await context.newPage();
+  await openOtherOrigin(page, origin);
+  await button(page, "Send").click();
+  await expect(page.locator("body")).toContainText("another origin");
+  expect(await host.run("status")).not.toContain("cordoned");
+
+  await page.goto(host.url);
+  await expect(card(page, "Hosts")).toBeVisible();
+  await expect(page.getByRole("banner")).toContainText("operator");
+  const status = await page.evaluate(
+    async (route) => (await fetch(route, { method: "POST" })).status,
+    CORDON_ROUTE,
+  );
+  expect(status).toBe(200);
+  expect(await host.run("status")).toContain("cordoned");
+  await context.close();
 });

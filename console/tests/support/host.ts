@@ -25,6 +25,7 @@ const API_CONFIG = `
 listen = "127.0.0.1:0"
 certificate_file = "/tls/server.pem"
 key_file = "/tls/server.key"
+client_ca_file = "/tls/authority.pem"
 refresh = 1
 readers = ["root"]
 clients = [
@@ -32,6 +33,7 @@ clients = [
   { name = "bob", role = "reader", token_file = "/tls/bob" },
   { name = "viewer", role = "reader", token_file = "/tls/viewer" },
   { name = "admin", role = "administrator", token_file = "/tls/admin" },
+  { name = "operator", role = "administrator" },
 ]
 `;
 
@@ -56,9 +58,17 @@ export class SimHost {
     this.write("etc/vgpuctl/config.toml", config + API_CONFIG);
     for (const client of ["alice", "bob", "viewer", "admin"] as const)
       this.write(`tls/${client}`, tokenOf(client));
-    const options =
-      "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=localhost -keyout server.key -out server.pem";
-    await runProgram("openssl", options.split(" "), { cwd: join(this.dir, "tls") });
+    await this.makeCertificate("server", "-subj /CN=localhost");
+    await this.makeCertificate("authority", "-subj /CN=authority");
+    await this.makeCertificate(
+      "operator",
+      "-subj /CN=operator -CA authority.pem -CAkey authority.key -addext basicConstraints=CA:FALSE",
+    );
+  }
+
+  private async makeCertificate(name: string, options: string) {
+    const command = `req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout ${name}.key -out ${name}.pem ${options}`;
+    await runProgram("openssl", command.split(" "), { cwd: join(this.dir, "tls") });
   }
 
   write(path: string, text: string) {
