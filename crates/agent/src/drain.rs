@@ -1,95 +1,25 @@
 //! Lists what has to leave a GPU, each with the command that moves it.
 
 use vgpuctl_api::gpu::{DrainStatus, GpuUser};
-use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
+use vgpuctl_core::config::{Config, NovaSettings};
 use vgpuctl_core::model::{
-    DeviceRef, DeviceUse, DeviceUseState, GpuState, Guest, GuestPlatform, HostProcess, PciAddress,
-    Problem, ProblemCode, RequestState, comma_separated,
+    DeviceRef, DeviceUse, DeviceUseState, GpuState, Guest, HostProcess, PciAddress, Problem,
+    ProblemCode, RequestState, comma_separated,
 };
 use vgpuctl_core::plan::observation_problem;
-use vgpuctl_host::{Host, hostdev_xml};
+use vgpuctl_host::Host;
+use vgpuctl_host::guest_moves::GuestOnGpu;
 
 use crate::pool::{Partition, PoolState};
 use crate::reconcile::{self, GpuReconcileReport, ReconcileReport};
 
-/// Nova has migrated running guests with mdevs since this release.
-const FIRST_MDEV_LIVE_MIGRATION: NovaRelease = NovaRelease(29);
-
-fn quoted(text: &str) -> String {
-    shlex::try_quote(text).unwrap_or_default().into_owned()
-}
-
-fn nova_command(guest: &Guest, devices: &[DeviceRef], nova: &NovaSettings) -> Option<String> {
-    let uuid = guest.uuid?;
-    let moves_live = |device: &DeviceRef| match device {
-        DeviceRef::Mdev(_) => nova
-            .release
-            .is_some_and(|release| release >= FIRST_MDEV_LIVE_MIGRATION),
-        DeviceRef::Pci(_) => nova.live_migratable,
-    };
-    Some(if guest.running && devices.iter().all(moves_live) {
-        format!("openstack server migrate --live-migration --wait {uuid}")
-    } else {
-        format!(
-            "openstack server migrate --wait {uuid} && openstack server migration confirm {uuid}"
-        )
-    })
-}
-
-/// A guest that is shut off still claims its devices, so they are taken out of its definition too. One that is no
-/// `<hostdev>` there takes an editor.
-fn libvirt_command(guest: &Guest, devices: &[DeviceRef], is_only_saved: bool) -> String {
-    let domain = guest.uuid.map_or_else(|| quoted(&guest.name), String::from);
-    // The definition has no such device, and the image goes once the guest has resumed from it.
-    if is_only_saved {
-        return format!("virsh start {domain} && virsh shutdown {domain}");
-    }
-    let detach = |device: &DeviceRef| {
-        let xml = String::from_iter(hostdev_xml(*device, false).lines().map(str::trim));
-        format!("echo \"{xml}\" | virsh detach-device --config {domain} /dev/stdin")
-    };
-    let detachments = Vec::from_iter(devices.iter().map(detach)).join(" && ");
-    let command = format!("{detachments} || virsh edit {domain}");
-    if guest.running {
-        format!("virsh shutdown {domain}; {command}")
-    } else {
-        command
-    }
-}
-
-/// A guest, and what it has of one GPU.
-struct GuestOnGpu<'a> {
-    guest: &'a Guest,
-    devices: Vec<DeviceRef>,
-    /// Only its save image names the devices.
-    is_only_saved: bool,
-}
-
 fn guest_user(on_gpu: &GuestOnGpu<'_>, nova: &NovaSettings, gpu: PciAddress) -> GpuUser {
-    let GuestOnGpu { guest, devices, .. } = on_gpu;
-    let is_whole_gpu = devices.contains(&DeviceRef::Pci(gpu));
-    let command = match &guest.platform {
-        Some(GuestPlatform::Nova { .. }) if is_whole_gpu => nova_command(
-            &Guest {
-                running: false,
-                ..(*guest).clone()
-            },
-            devices,
-            nova,
-        ),
-        Some(GuestPlatform::Nova { .. }) => nova_command(guest, devices, nova),
-        Some(GuestPlatform::Libvirt) => Some(libvirt_command(guest, devices, on_gpu.is_only_saved)),
-        Some(GuestPlatform::Proxmox { vmid }) if guest.running => Some(format!(
-            "qm shutdown {vmid} && qm migrate {vmid} OTHER-NODE"
-        )),
-        Some(GuestPlatform::Proxmox { vmid }) => Some(format!("qm migrate {vmid} OTHER-NODE")),
-        None => None,
-    };
+    let guest = on_gpu.guest;
     GpuUser {
         kind: "guest".into(),
         name: guest.to_string(),
         detail: if guest.running { "running" } else { "shut off" }.into(),
-        command,
+        command: on_gpu.move_command(nova, gpu),
     }
 }
 

@@ -4,6 +4,19 @@ use vgpuctl_core::model::HostProcess;
 
 use crate::{Host, fabric, holders};
 
+/// The persistence daemon lets go of a GPU when that GPU's persistence mode is turned off.
+pub(crate) const PERSISTENCE_DAEMON: &str = "nvidia-persiste";
+
+/// Says whether a process lets go of a GPU for a reset, or is gone in a moment.
+pub fn lets_go(process: &HostProcess) -> bool {
+    [PERSISTENCE_DAEMON, "nvidia-smi", "vgpuctl"].contains(&process.name.as_str())
+}
+
+/// Says whether a process is the control daemon or a server of the Multi-Process Service.
+pub fn is_mps(process: &HostProcess) -> bool {
+    process.name.starts_with("nvidia-cuda-mps")
+}
+
 /// Says whether a process is one of those that the vGPU host driver runs for each started vGPU.
 /// Such a process ends with its guest, so the guest is the user to name. On any other host these
 /// names mean nothing.

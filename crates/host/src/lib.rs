@@ -27,6 +27,7 @@ mod drm;
 pub mod fabric;
 pub mod files;
 pub mod freezer;
+pub mod guest_moves;
 mod holders;
 mod interfaces;
 mod kernel_log;

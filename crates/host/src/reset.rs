@@ -5,12 +5,11 @@ use std::io;
 
 use vgpuctl_core::model::{HostProcess, PciAddress, Problem, ProblemCode};
 
+use crate::clients::PERSISTENCE_DAEMON;
 use crate::step::StepExecutionContext;
 use crate::{Host, binding, clients, drm, holders, last_line, nvidia_proc, units};
 
 const NVIDIA_SMI: &str = "/usr/bin/nvidia-smi";
-/// The persistence daemon lets go of a GPU when that GPU's persistence mode is turned off.
-const PERSISTENCE_DAEMON: &str = "nvidia-persiste";
 
 pub fn reset(context: &StepExecutionContext<'_>) -> Result<(), Problem> {
     let host = context.host;

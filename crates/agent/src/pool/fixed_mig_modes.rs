@@ -12,8 +12,6 @@ use super::PoolHostContext;
 
 /// Only on this generation does a change of mode reset the GPU, which any client prevents.
 const AMPERE_GENERATION: u32 = 8;
-/// The first lets go for a reset, and the others are gone in a moment.
-const HARMLESS_CLIENTS: [&str; 3] = ["nvidia-persiste", "nvidia-smi", "vgpuctl"];
 const SCAN_INTERVAL: Duration = Duration::from_secs(10);
 /// A change that was refused for a user of the GPU is offered again after this time.
 const IN_USE_PERIOD: Duration = Duration::from_secs(600);
@@ -45,7 +43,7 @@ fn blocking_clients(
     let containers = &context.host_users().containers;
     let mut clients = clients::stoppable(host, minor);
     clients.retain(|process| {
-        !HARMLESS_CLIENTS.contains(&process.name.as_str())
+        !clients::lets_go(process)
             && containers
                 .iter()
                 .all(|container| !container.pids.contains(&process.pid))

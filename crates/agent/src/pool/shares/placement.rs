@@ -8,6 +8,7 @@ use vgpuctl_core::model::{
     MigProfile, ObservedGpu, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy,
     VgpuTypeId, not_under_mps, plural,
 };
+use vgpuctl_host::clients::is_mps;
 use vgpuctl_host::share_libraries;
 
 use super::rounding::{self, WAIVE_ISOLATION_HINT};
@@ -20,7 +21,6 @@ use crate::pool::{
 
 /// MPS limits a client's threads and memory from Volta on.
 const VOLTA_GENERATION: u32 = 7;
-const MPS_PROCESS: &str = "nvidia-cuda-mps";
 
 /// Chooses the GPU for one new share, and whether it gets a MIG instance there.
 pub(super) struct SharePlacer<'a> {
@@ -359,7 +359,7 @@ impl<'a> SharePlacer<'a> {
                 .gpu
                 .iter()
                 .flat_map(|gpu| &gpu.processes);
-            known.any(|process| process.pid == pid && process.name.starts_with(MPS_PROCESS))
+            known.any(|process| process.pid == pid && is_mps(process))
         };
         let loads = gpu_report
             .observed
@@ -412,11 +412,7 @@ impl<'a> SharePlacer<'a> {
 
     fn may_use_mig(&self, gpu: &ObservedGpu, policy: SharePolicy) -> bool {
         // MIG mode cannot be turned on under a process. MPS itself goes with the last share.
-        let is_in_use = !gpu.mig_mode
-            && gpu
-                .processes
-                .iter()
-                .any(|process| !process.name.starts_with(MPS_PROCESS));
+        let is_in_use = !gpu.mig_mode && gpu.processes.iter().any(|process| !is_mps(process));
         self.inventory.pool.mig
             && policy.is_static()
             && !is_in_use
