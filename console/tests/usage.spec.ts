@@ -60,7 +60,9 @@ test("a month runs between midnights, and its totals are those of the command li
 
   // Summer time ends in this month, in the tests' zone.
   await page.clock.setFixedTime(new Date("2026-11-05T12:00:00Z"));
-  const asked = page.waitForRequest(/since=2026-09-30T22.*until=2026-10-31T23/);
+  const asked = page.waitForRequest(
+    /since=2026-09-30T22.*until=2026-10-31T23.*time_zone=Europe%2FBerlin/,
+  );
   await page.getByLabel("Period").selectOption("Last month");
   await asked;
   const saved = page.waitForEvent("download");

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use jiff::tz::TimeZone;
 use serde_json::json;
 use vgpuctl_api::client::{self, require_daemon};
 use vgpuctl_api::usage::{UsageGrouping, UsageKey, UsageQuery, UsageReport, UsageRow};
@@ -94,6 +95,9 @@ pub fn usage(context: &VerbContext, options: UsageOptions) -> Result<VerbOutput,
         until: options.until,
         by: options.by,
         step: options.step,
+        time_zone: TimeZone::system()
+            .iana_name()
+            .and_then(|name| name.parse().ok()),
     };
     let route = format!("{}&cluster={}", query.route(), options.cluster);
     let report: UsageReport = require_daemon(client::get(&context.host.root, &route))?;

@@ -178,6 +178,26 @@ fn neither_a_reader_s_usage_nor_the_metrics_name_a_pool_s_user() {
 }
 
 #[test]
+fn each_day_begins_at_midnight_in_the_machine_s_zone_also_after_a_change_of_its_clocks() {
+    let host = nova_host();
+    start_instance(&host, "instance-1", "0000:65:00.4", "physics");
+    let _daemon = start_daemon(&host);
+    await_rows(&host, "", 1);
+    // In Berlin, one of the two first days has another offset than today has.
+    let last_year = jiff::Timestamp::now().in_tz("UTC").unwrap().year() - 1;
+    for zone in ["Europe/Berlin", "Etc/GMT+1"] {
+        for first_day in ["01-01", "07-01"] {
+            let line = format!("usage --since {last_year}-{first_day} --step 1d --json");
+            let report = run(host.command(&line).env("TZ", zone)).exits(0).json();
+            let start = field_of_each(&report["rows"], "start")[0];
+            let start: jiff::Timestamp = start.parse().unwrap();
+            let time_of_day = start.in_tz(zone).unwrap().time();
+            assert_eq!(time_of_day.to_string(), "00:00:00", "{zone}, {first_day}");
+        }
+    }
+}
+
+#[test]
 fn a_period_that_makes_no_sense_is_refused() {
     let (host, _daemon, api) = start_lab_pool("", "");
     for options in [
@@ -195,6 +215,8 @@ fn a_period_that_makes_no_sense_is_refused() {
         "by=colour",
         "since=yesterday",
         "step=1h",
+        "time_zone=Berlin",
+        "time_zone=../../etc/passwd",
         "since=2027-01-01T00:00:00+01:00",
     ] {
         api.get(&format!("/v1/usage?{query}"))

@@ -13,7 +13,7 @@ import {
   describeDates,
   PERIOD_NAMES,
   periodOf,
-  stepParameter,
+  stepParameters,
   stepStarts,
   type Period,
   type PeriodName,
@@ -51,7 +51,7 @@ export function UsagePage({ caller }: { caller: Caller }) {
     queryKey: ["usage", periodName, dates, by, scope],
     async queryFn() {
       const period = periodOf(periodName, dates);
-      const parameters = { ...parametersOf(period), step: stepParameter(period) };
+      const parameters = { ...parametersOf(period), ...stepParameters(period) };
       const report = await documentOf(api.GET("/v1/usage", { params: { query: parameters } }));
       return { period, report: report as Usage };
     },
@@ -64,7 +64,7 @@ export function UsagePage({ caller }: { caller: Caller }) {
       const period = periodOf(periodName, dates);
       const parameters = {
         ...parametersOf(period),
-        step: hasSteps ? stepParameter(period) : undefined,
+        ...(hasSteps ? stepParameters(period) : {}),
         format: "csv" as const,
       };
       const csv = await documentOf(

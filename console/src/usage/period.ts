@@ -70,23 +70,28 @@ export function periodOf(name: PeriodName, dates: Dates): Period {
   }
 }
 
-export function stepParameter(period: Period): string {
-  return `${STEP_HOURS[period.stepName]}h`;
+export function stepParameters(period: Period): { step: string; time_zone: string } {
+  return {
+    step: `${STEP_HOURS[period.stepName]}h`,
+    time_zone: Intl.DateTimeFormat().resolvedOptions().timeZone,
+  };
 }
 
-/** Gives the time at which each step begins. The hour that the end of summer time adds goes to the last step. */
+/** Gives the time at which each step begins. Days and weeks follow the calendar, as the daemon's do. */
 export function stepStarts({ since, until, stepName }: Period): number[] {
-  const stepMs = STEP_HOURS[stepName] * HOUR_MS;
-  const spare = stepName === "hour" ? 0 : HOUR_MS;
-  const length = Math.ceil((until.getTime() - since.getTime() - spare) / stepMs);
-  return Array.from({ length }, (_, index) => since.getTime() + index * stepMs);
+  const startOf = (index: number) => {
+    const hours = index * STEP_HOURS[stepName];
+    return stepName === "hour"
+      ? since.getTime() + hours * HOUR_MS
+      : new Date(since).setDate(since.getDate() + hours / STEP_HOURS.day);
+  };
+  const starts: number[] = [];
+  while (startOf(starts.length) < until.getTime()) starts.push(startOf(starts.length));
+  return starts;
 }
 
-/** Summer time can move the beginning of a day's step into the day before, so its noon names it. */
 export function stepLabel(period: Period, start: number): string {
-  return period.stepName === "hour"
-    ? formatClock(new Date(start))
-    : formatDay(new Date(start + 12 * HOUR_MS));
+  return period.stepName === "hour" ? formatClock(new Date(start)) : formatDay(new Date(start));
 }
 
 export function describeDates({ since, until }: Period): string {

@@ -61,10 +61,15 @@ export function totalsByName(rows: UsageRow[], by: UsageGrouping, measure: Measu
 }
 
 export function totalsByStep(rows: UsageRow[], starts: number[]): Total[] {
+  // The browser may know other rules for the zone than the daemon does, so a row goes to the nearest step.
+  const [first = 0, second = Infinity] = starts;
   const groups = groupRows(rows, (row) =>
-    Math.min(Date.parse(row.start ?? ""), starts.at(-1) ?? 0),
+    Math.min(
+      Math.round((Date.parse(row.start ?? "") - first) / (second - first)),
+      starts.length - 1,
+    ),
   );
-  return starts.map((start) => totalOf(groups.get(start) ?? []));
+  return starts.map((_, index) => totalOf(groups.get(index) ?? []));
 }
 
 export function seriesOf(totals: NamedTotal[], starts: number[], measure: Measure): Series[] {

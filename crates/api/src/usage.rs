@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{Problem, WallTime, escape_line};
+use vgpuctl_core::model::{NamedTimeZone, Problem, WallTime, escape_line};
 
 /// A row stands under this user for all those whom the caller may not see.
 pub const OTHER_USERS: &str = "(others)";
@@ -40,16 +40,21 @@ pub struct UsageQuery {
     pub by: Vec<UsageGrouping>,
     /// The period is cut into steps of this length, from `since` on.
     pub step: Option<Duration>,
+    /// A step of whole days follows this zone's calendar, in which a day may have 23 or 25 hours.
+    pub time_zone: Option<NamedTimeZone>,
 }
 
 impl UsageQuery {
-    /// Gives the route that answers this query for one host. No value needs escaping.
+    /// Gives the route that answers this query for one host. Only a zone's name can need escaping, as `Etc/GMT+1` does.
     pub fn route(&self) -> String {
         let by: Vec<String> = self.by.iter().map(ToString::to_string).collect();
         let mut parameters = vec![format!("by={}", by.join(","))];
         parameters.extend(self.since.map(|time| format!("since={time:.3}")));
         parameters.extend(self.until.map(|time| format!("until={time:.3}")));
         parameters.extend(self.step.map(|step| format!("step={}s", step.as_secs())));
+        if let Some(zone) = &self.time_zone {
+            parameters.push(format!("time_zone={}", zone.name().replace('+', "%2B")));
+        }
         format!("/v1/usage?{}", parameters.join("&"))
     }
 }

@@ -10,7 +10,7 @@ use vgpuctl_agent::pool::AuthenticatedUser;
 use vgpuctl_agent::service::{ServiceError, ServiceErrorKind};
 use vgpuctl_api::usage::{UsageGrouping, UsageQuery, UsageReport};
 use vgpuctl_core::config::ApiRole;
-use vgpuctl_core::model::Problem;
+use vgpuctl_core::model::{NamedTimeZone, Problem};
 
 use super::extract::QueryParameters;
 use super::values::{bad_value, duration, optional_time};
@@ -41,11 +41,23 @@ pub struct UsageParameters {
     /// Cut the period into at most 1,000 steps of this length, from `since` on.
     #[param(example = "1d")]
     step: Option<String>,
+    /// A step of whole days follows the calendar of this IANA zone. By default UTC.
+    #[param(example = "Europe/Berlin")]
+    time_zone: Option<String>,
     /// Add up all hosts of the cluster.
     cluster: Option<bool>,
     /// CSV and metrics have no place for problems, so they are refused if a host is missing.
     #[param(inline)]
     format: Option<UsageFormat>,
+}
+
+fn time_zone(name: &str) -> Result<NamedTimeZone, HttpError> {
+    name.parse().map_err(|_| {
+        bad_value(
+            "`time_zone` is no zone of the IANA database",
+            "write a name such as Europe/Berlin or UTC",
+        )
+    })
 }
 
 impl UsageParameters {
@@ -77,6 +89,7 @@ impl UsageParameters {
                 .as_deref()
                 .map(|text| duration("step", text))
                 .transpose()?,
+            time_zone: self.time_zone.as_deref().map(time_zone).transpose()?,
         })
     }
 }

@@ -8,6 +8,7 @@
 mod guests;
 mod intervals;
 mod load;
+mod period;
 mod recorder;
 mod report;
 pub(crate) mod store;

@@ -12,12 +12,11 @@ use vgpuctl_core::paths::HostRoot;
 use super::guests::{PROJECT_ID_PREFIX, PROJECT_NAME_PREFIX};
 use super::intervals::HeldDevice;
 use super::load::HOUR_MS;
+use super::period::ReportPeriod;
 use super::store::{self, UsageSummary};
 use super::{HourlyLoad, UsageInterval};
-use crate::pool::admission::bad_value;
 use crate::pool::{AuthenticatedUser, PoolState};
 
-const MAX_STEPS: u128 = 1000;
 const MAX_ROWS: usize = 100_000;
 
 /// Whose usage a caller is shown.
@@ -134,69 +133,6 @@ pub(super) fn key_of(
         }
     }
     Some(key)
-}
-
-/// The period of a query, with its steps.
-struct ReportPeriod {
-    since: WallTime,
-    until: WallTime,
-    step: Option<Duration>,
-}
-
-impl ReportPeriod {
-    /// A period without an end takes in the intervals that lie ahead because the clock was set back.
-    fn of(query: &UsageQuery, now: WallTime) -> Result<Self, Problem> {
-        let since = query.since.unwrap_or_default();
-        let end = query.until.unwrap_or(now);
-        if since > end {
-            return Err(bad_value(
-                format!("the period would begin at {since}, after its end at {end}"),
-                "name an earlier start",
-            ));
-        }
-        let Some(step) = query.step else {
-            return Ok(Self {
-                since,
-                until: query.until.unwrap_or(now + Duration::MAX),
-                step: None,
-            });
-        };
-        if query.since.is_none()
-            || step < Duration::from_secs(60)
-            || end.since(since).as_millis() > MAX_STEPS * step.as_millis()
-        {
-            return Err(bad_value(
-                format!(
-                    "a period with steps has a start, and at most {MAX_STEPS} steps of at least a minute"
-                ),
-                "name a start, or a longer step",
-            ));
-        }
-        Ok(Self {
-            since,
-            until: end,
-            step: Some(step),
-        })
-    }
-
-    /// Cuts the time from `start` to `end` to the period, and gives each step's beginning with its part of that time.
-    fn parts(&self, start: WallTime, end: WallTime) -> Vec<(Option<WallTime>, Duration)> {
-        let end = end.min(self.until);
-        let mut from = start.max(self.since);
-        let mut parts = Vec::new();
-        while from < end {
-            let step_start = self.step.map(|step| {
-                let into_step = from.since(self.since).as_millis() % step.as_millis();
-                from.shifted(-i64::try_from(into_step).unwrap_or(0))
-            });
-            let until = step_start
-                .zip(self.step)
-                .map_or(end, |(start, step)| end.min(start + step));
-            parts.push((step_start, until.since(from)));
-            from = until;
-        }
-        parts
-    }
 }
 
 /// The intervals and loads of a period, from the database and from the daemon's memory.

@@ -63,7 +63,7 @@ pub use text::{
     as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible,
     pasted_identifier,
 };
-pub use time::WallTime;
+pub use time::{NamedTimeZone, WallTime};
 pub use usage::{
     DeviceRef, DeviceUse, DeviceUseState, GpuDeviceOrInstance, Guest, GuestPlatform,
     HostDeviceUsers, HostProcess,

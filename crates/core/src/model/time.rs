@@ -3,7 +3,8 @@
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
-use jiff::Timestamp;
+use jiff::tz::{TimeZone, TimeZoneDatabase};
+use jiff::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// A time of day in whole milliseconds. It stays between 1970 and the end of the year 9999.
@@ -39,6 +40,14 @@ impl WallTime {
     /// Rounds up to a whole minute.
     pub fn next_whole_minute(self) -> Self {
         self.shifted((-self.millis()).rem_euclid(60_000))
+    }
+
+    /// Gives the same time on the zone's clocks so many days later, or `None` past the year 9999.
+    pub fn days_later(self, days: i64, zone: &NamedTimeZone) -> Option<Self> {
+        let days = Span::new().try_days(days).ok()?;
+        let zoned = self.0.to_zoned_datetime(zone.0.clone());
+        let later = zoned.checked_add(days).ok()?;
+        Some(Self::from_millis(later.timestamp().as_millisecond()))
     }
 
     /// Gives zero if `earlier` is in fact later.
@@ -81,6 +90,25 @@ impl std::str::FromStr for WallTime {
 impl std::fmt::Display for WallTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:.*}", f.precision().unwrap_or(0), self.0)
+    }
+}
+
+/// A zone of the IANA database. The program carries its own copy, since many hosts lack the old names that browsers
+/// still give, such as `Asia/Calcutta`.
+#[derive(Clone, Debug)]
+pub struct NamedTimeZone(TimeZone);
+
+impl NamedTimeZone {
+    pub fn name(&self) -> &str {
+        self.0.iana_name().unwrap_or("UTC")
+    }
+}
+
+impl std::str::FromStr for NamedTimeZone {
+    type Err = jiff::Error;
+
+    fn from_str(name: &str) -> Result<Self, jiff::Error> {
+        TimeZoneDatabase::bundled().get(name.trim()).map(Self)
     }
 }
 

@@ -223,6 +223,7 @@ fn a_period_and_its_steps_get_their_own_seconds_and_the_load_is_a_mean_over_what
         until: after(30_000),
         by: Vec::new(),
         step: Some(Duration::from_secs(10_000)),
+        time_zone: None,
     };
     let rows = harness.usage(&query, UsageVisibility::Everyone).rows;
     assert_eq!(
