@@ -7,13 +7,13 @@ use std::time::Duration;
 use futures_util::{AsyncBufReadExt, Stream, StreamExt};
 use http::{Method, StatusCode, header};
 use jiff::Timestamp;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 use vgpuctl_agent::service::ServiceError;
 use vgpuctl_core::model::{ClusterName, Problem, ProblemCode};
+use vgpuctl_kubeconfig::open_client;
 
 use crate::objects::HostReport;
 use crate::objects::{MAX_OBJECT_BYTES, ObjectKind, ObjectVersion, Versioned};
@@ -24,7 +24,6 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// The server sends a watch a bookmark each minute, so a connection that is quiet for this long is broken.
 const READ_TIMEOUT: Duration = Duration::from_secs(150);
 const WATCH_SECONDS: u32 = 365 * 86_400;
-const MAX_KUBECONFIG_BYTES: u64 = 1 << 20;
 /// A call has this label, whose value says who is to answer it.
 const RECIPIENT_LABEL: &str = "vgpuctl.io/to";
 const SUMMARY_ANNOTATION: &str = "vgpuctl.io/summary";
@@ -268,20 +267,12 @@ pub struct ClusterStore {
 impl ClusterStore {
     /// Reads the kubeconfig, and makes no connection yet.
     pub async fn open(kubeconfig: &Path, cluster: &ClusterName) -> Result<Self, Problem> {
-        let open = async {
-            vgpuctl_host::files::read(kubeconfig, MAX_KUBECONFIG_BYTES)?;
-            let file = Kubeconfig::read_from(kubeconfig)?;
-            let mut config =
-                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+        let opened = open_client(Some(kubeconfig), |config| {
             config.connect_timeout = Some(CALL_TIMEOUT);
             config.read_timeout = Some(READ_TIMEOUT);
             config.default_retry = false;
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(kube::Client::try_from(config)?)
-        };
-        // A parser's message may quote the file, which has a key.
-        let client = open.await.map_err(|error| {
-            let cause = error.to_string();
-            let cause = cause.split([':', '\n']).next().unwrap_or_default();
+        });
+        let client = opened.await.map_err(|cause| {
             let message = format!(
                 "{} is no kubeconfig that can be used: {cause}",
                 kubeconfig.display()

@@ -4,14 +4,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client};
 use vgpuctl_core::model::{KubernetesName, Problem, ProblemCode};
+use vgpuctl_kubeconfig::open_client;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch ends after this time, and the connection counts as broken if it is quiet for longer.
 pub const WATCH_SECONDS: u32 = 120;
-const MAX_KUBECONFIG_BYTES: u64 = 1 << 20;
 
 pub const SLICES: ObjectKind = ObjectKind("resource.k8s.io", "ResourceSlice");
 pub const CLAIMS: ObjectKind = ObjectKind("resource.k8s.io", "ResourceClaim");
@@ -33,24 +32,11 @@ pub fn unavailable(message: String, remedy: &str) -> Problem {
 impl ApiServer {
     /// Reads the kubeconfig, or without one the pod's service account. It makes no connection yet.
     pub async fn open(kubeconfig: Option<&Path>) -> Result<Self, Problem> {
-        let open = async {
-            let mut config = match kubeconfig {
-                Some(path) => {
-                    vgpuctl_host::files::read(path, MAX_KUBECONFIG_BYTES)?;
-                    let file = Kubeconfig::read_from(path)?;
-                    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                        .await?
-                }
-                None => kube::Config::incluster()?,
-            };
+        let opened = open_client(kubeconfig, |config| {
             config.connect_timeout = Some(CALL_TIMEOUT);
             config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + CALL_TIMEOUT);
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Client::try_from(config)?)
-        };
-        open.await.map(Self).map_err(|error| {
-            // A parser's message may quote the file, which has a key.
-            let cause = error.to_string();
-            let cause = cause.split([':', '\n']).next().unwrap_or_default();
+        });
+        opened.await.map(Self).map_err(|cause| {
             let source = kubeconfig.map_or("a pod's service account".into(), Path::to_string_lossy);
             unavailable(
                 format!("Kubernetes cannot be reached through {source}: {cause}"),
