@@ -80,3 +80,28 @@ impl GuestOnGpu<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nova_guest_moves_live_on_a_migratable_vf_and_never_on_the_whole_gpu() {
+        let guest = Guest {
+            name: "instance-1".into(),
+            uuid: Some(uuid::Uuid::nil()),
+            running: true,
+            platform: None,
+        };
+        let gpu = "0000:65:00.0".parse().unwrap();
+        let vf = "0000:65:00.4".parse().unwrap();
+        for (address, live_migratable, is_live) in
+            [(vf, true, true), (vf, false, false), (gpu, true, false)]
+        {
+            let mut nova = NovaSettings::default();
+            nova.live_migratable = live_migratable;
+            let command = nova_command(&guest, &[DeviceRef::Pci(address)], &nova, gpu).unwrap();
+            assert_eq!(command.contains("--live-migration"), is_live, "{command}");
+        }
+    }
+}
