@@ -75,3 +75,46 @@ test("a month runs between midnights, and its totals are those of the command li
   await page.getByLabel("First day").fill("2019-01-01");
   await expect(page.getByText("No usage in this period")).toBeVisible();
 });
+
+test("each day has its own bar, also in a period whose first day has 25 hours", async ({
+  page,
+  host,
+}) => {
+  await signIn(page, host, "admin");
+  // The simulated host has no past, so the test adds rows to its answer. Each day's figure is its date.
+  const days = Array.from({ length: 30 }, (_, index) => {
+    const date = new Date(Date.UTC(2026, 9, 25 + index));
+    return {
+      start: `${date.toISOString().slice(0, 10)}T00:00:00+0${index === 0 ? 2 : 1}:00`,
+      device_hours: date.getUTCDate(),
+    };
+  });
+  await page.route(/\/v1\/usage/, async (route) => {
+    const report = (await (await route.fetch()).json()) as object;
+    const rows = days.map((day) => ({ ...day, user: "alice", gb_hours: 0, measured_seconds: 0 }));
+    await route.fulfill({ json: { ...report, rows } });
+  });
+  await page.clock.setFixedTime(new Date("2026-11-23T12:00:00Z"));
+  await openPage(page, "Usage");
+  await expect(card(page, "Device-hours by day").locator("rect title")).toHaveText(
+    days.map(({ device_hours: date }) => new RegExp(`\\b${date}\\b.*, alice: ${date}\\b`)),
+  );
+  await page.unrouteAll({ behavior: "ignoreErrors" });
+});
+
+test("a browser whose time zone the daemon does not know still gets its usage", async ({
+  page,
+  host,
+}) => {
+  await host.run(..."request create --memory 20GB --duration 1h --wait".split(" "));
+  await signIn(page, host, "admin");
+  await page.evaluate(() => {
+    const options = { ...Intl.DateTimeFormat().resolvedOptions(), timeZone: "+03:00" };
+    Intl.DateTimeFormat.prototype.resolvedOptions = () => options;
+  });
+  const refused = page.waitForResponse((response) => response.status() === 422);
+  await openPage(page, "Usage");
+  await refused;
+  await expect(card(page, "Totals").locator("td:first-child")).toHaveCount(1);
+  expect(await download(page, "CSV by day")).toMatch(/^start,user,/);
+});

@@ -13,7 +13,7 @@ import {
   describeDates,
   PERIOD_NAMES,
   periodOf,
-  stepParameters,
+  stepParameter,
   stepStarts,
   type Period,
   type PeriodName,
@@ -34,6 +34,14 @@ function saveFile(name: string, content: Blob) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
+/** The daemon refuses a zone that is a bare offset, or newer than itself. Each day then has 24 hours. */
+async function inBrowserZone<Answer extends { response: Response }>(
+  ask: (zone?: string) => Promise<Answer>,
+): Promise<Answer> {
+  const answer = await ask(Intl.DateTimeFormat().resolvedOptions().timeZone);
+  return answer.response.status === 422 ? ask() : answer;
+}
+
 export function UsagePage({ caller }: { caller: Caller }) {
   const [periodName, setPeriodName] = useState<PeriodName>("month");
   const [by, setBy] = useState<UsageGrouping>("user");
@@ -51,8 +59,12 @@ export function UsagePage({ caller }: { caller: Caller }) {
     queryKey: ["usage", periodName, dates, by, scope],
     async queryFn() {
       const period = periodOf(periodName, dates);
-      const parameters = { ...parametersOf(period), ...stepParameters(period) };
-      const report = await documentOf(api.GET("/v1/usage", { params: { query: parameters } }));
+      const parameters = { ...parametersOf(period), step: stepParameter(period) };
+      const report = await documentOf(
+        inBrowserZone((time_zone) =>
+          api.GET("/v1/usage", { params: { query: { ...parameters, time_zone } } }),
+        ),
+      );
       return { period, report: report as Usage };
     },
     enabled: hasPeriod,
@@ -64,11 +76,16 @@ export function UsagePage({ caller }: { caller: Caller }) {
       const period = periodOf(periodName, dates);
       const parameters = {
         ...parametersOf(period),
-        ...(hasSteps ? stepParameters(period) : {}),
+        step: hasSteps ? stepParameter(period) : undefined,
         format: "csv" as const,
       };
       const csv = await documentOf(
-        api.GET("/v1/usage", { params: { query: parameters }, parseAs: "blob" }),
+        inBrowserZone((time_zone) =>
+          api.GET("/v1/usage", {
+            params: { query: { ...parameters, time_zone } },
+            parseAs: "blob",
+          }),
+        ),
       );
       const steps = hasSteps ? `-and-${period.stepName}` : "";
       saveFile(`usage-${describeDates(period)}-by-${by}${steps}.csv`, csv);

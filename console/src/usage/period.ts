@@ -70,11 +70,8 @@ export function periodOf(name: PeriodName, dates: Dates): Period {
   }
 }
 
-export function stepParameters(period: Period): { step: string; time_zone: string } {
-  return {
-    step: `${STEP_HOURS[period.stepName]}h`,
-    time_zone: Intl.DateTimeFormat().resolvedOptions().timeZone,
-  };
+export function stepParameter(period: Period): string {
+  return `${STEP_HOURS[period.stepName]}h`;
 }
 
 /** Gives the time at which each step begins. Days and weeks follow the calendar, as the daemon's do. */
@@ -83,7 +80,7 @@ export function stepStarts({ since, until, stepName }: Period): number[] {
     const hours = index * STEP_HOURS[stepName];
     return stepName === "hour"
       ? since.getTime() + hours * HOUR_MS
-      : new Date(since).setDate(since.getDate() + hours / STEP_HOURS.day);
+      : midnight(since, hours / STEP_HOURS.day).getTime();
   };
   const starts: number[] = [];
   while (startOf(starts.length) < until.getTime()) starts.push(startOf(starts.length));

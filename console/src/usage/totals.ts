@@ -62,12 +62,11 @@ export function totalsByName(rows: UsageRow[], by: UsageGrouping, measure: Measu
 
 export function totalsByStep(rows: UsageRow[], starts: number[]): Total[] {
   // The browser may know other rules for the zone than the daemon does, so a row goes to the nearest step.
-  const [first = 0, second = Infinity] = starts;
+  const first = starts[0] ?? 0;
+  const lastIndex = starts.length - 1;
+  const meanStep = lastIndex > 0 ? ((starts[lastIndex] ?? 0) - first) / lastIndex : Infinity;
   const groups = groupRows(rows, (row) =>
-    Math.min(
-      Math.round((Date.parse(row.start ?? "") - first) / (second - first)),
-      starts.length - 1,
-    ),
+    Math.min(Math.round((Date.parse(row.start ?? "") - first) / meanStep), lastIndex),
   );
   return starts.map((_, index) => totalOf(groups.get(index) ?? []));
 }

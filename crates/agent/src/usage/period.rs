@@ -9,7 +9,7 @@ use crate::pool::admission::bad_value;
 
 const MAX_STEPS: u32 = 1000;
 const MIN_STEP: Duration = Duration::from_secs(60);
-const DAY_SECONDS: u64 = 86_400;
+const DAY_MS: u128 = 86_400_000;
 
 /// Gives the beginning of a step, or `None` past the year 9999.
 fn step_start(
@@ -20,8 +20,8 @@ fn step_start(
 ) -> Option<WallTime> {
     let offset = step.checked_mul(index)?;
     match zone {
-        Some(zone) if step.as_secs().is_multiple_of(DAY_SECONDS) => {
-            since.days_later((offset.as_secs() / DAY_SECONDS).try_into().ok()?, zone)
+        Some(zone) if step.as_millis().is_multiple_of(DAY_MS) => {
+            since.days_later((offset.as_millis() / DAY_MS).try_into().ok()?, zone)
         }
         _ => Some(since + offset),
     }
@@ -111,6 +111,7 @@ mod tests {
         let spring = ("2027-03-27T00:00+01:00", "2027-03-30T00:00+02:00");
         // Chile's clocks skip midnight itself.
         let chile = ("2026-09-05T00:00-04:00", "2026-09-08T00:00-03:00");
+        let chile_from_gap = ("2026-09-06T01:00-03:00", chile.1);
         for ((since, until), step_hours, zone, expected) in [
             (autumn, 24, "Europe/Berlin", &[24, 25, 24][..]),
             (autumn, 48, "Europe/Berlin", &[49, 24]),
@@ -120,6 +121,7 @@ mod tests {
             (autumn, 24_000_000_000, "Europe/Berlin", &[73]),
             (spring, 24, "europe/berlin", &[24, 23, 24]),
             (chile, 24, "America/Santiago", &[24, 23, 24]),
+            (chile_from_gap, 24, "America/Santiago", &[23, 24]),
         ] {
             let hours = hours_of_steps(since, until, step_hours, zone).unwrap();
             assert_eq!(hours, expected, "{since}, {step_hours} h, {zone}");

@@ -42,11 +42,15 @@ impl WallTime {
         self.shifted((-self.millis()).rem_euclid(60_000))
     }
 
-    /// Gives the same time on the zone's clocks so many days later, or `None` past the year 9999.
+    /// Gives the same time on the zone's clocks so many days later, or `None` past the year 9999. A day's
+    /// beginning gives a day's beginning, also where the clocks skip midnight.
     pub fn days_later(self, days: i64, zone: &NamedTimeZone) -> Option<Self> {
         let days = Span::new().try_days(days).ok()?;
         let zoned = self.0.to_zoned_datetime(zone.0.clone());
-        let later = zoned.checked_add(days).ok()?;
+        let mut later = zoned.checked_add(days).ok()?;
+        if zoned == zoned.start_of_day().ok()? {
+            later = later.start_of_day().ok()?;
+        }
         Some(Self::from_millis(later.timestamp().as_millisecond()))
     }
 
