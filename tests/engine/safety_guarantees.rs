@@ -48,6 +48,20 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
 }
 
 #[test]
+fn a_whole_gpu_is_reported_as_held_by_the_run_that_finds_its_hidden_holder() {
+    let rig = SimTestRig::with_gpu("a100-80gb");
+    rig.converge(&gpu_config("passthrough = true"));
+    rig.start_hidden_holder(DeviceRef::Pci(first_gpu()));
+    let report = rig.apply(&gpu_config(HALVES));
+    assert_eq!(error_codes(&report), ["device-held"]);
+    let gpu = report.gpus[0].observed.gpu.as_ref().unwrap();
+    assert_eq!(
+        report.passthrough_use(gpu).unwrap().kind,
+        DeviceUseState::Held
+    );
+}
+
+#[test]
 fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
     let (rig, device) = a100_in_halves();
 

@@ -250,6 +250,7 @@ pub fn reconcile_gpu(
         .record
         .map(|record| record.applied)
         .or(report.observed.layout);
+    report.observed.refused_groups = gpu_run.usage.refused_groups;
     report.observed.gpu = Some(gpu_run.gpu);
     if mode != ReconcileMode::Observe && !report.steps.is_empty() {
         (run.progress)(ProgressEvent::Finished {

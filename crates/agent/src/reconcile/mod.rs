@@ -268,13 +268,19 @@ fn run_locked(
     let cordoned = cordoned(host)
         .map_err(|problem| problems.push(problem))
         .unwrap_or_default();
+    let mut usage = run.usage;
+    for gpu in &gpus {
+        usage
+            .refused_groups
+            .extend(gpu.observed.refused_groups.iter().cloned());
+    }
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
     Ok(ReconcileReport {
         changed,
         gpus,
         problems,
         observed: HostObservation {
-            usage: run.usage,
+            usage,
             paused,
             cordoned,
         },

@@ -170,6 +170,8 @@ pub struct GpuObservation {
     pub gpu: Option<ObservedGpu>,
     /// There is one entry for each of the GPU's vGPUs.
     pub uses: Vec<DeviceUse>,
+    /// The run has found these VFIO groups busy when it opened them.
+    pub refused_groups: BTreeSet<String>,
     /// This is the last applied layout.
     pub layout: Option<Layout>,
     /// The last applied layout is a pool's.
