@@ -52,6 +52,8 @@ impl SpecResolver<'_> {
             ),
             // In MIG mode the driver may not say what it supports.
             None if gpu.mig_mode || gpu.nvml_unavailable.is_some() => {}
+            // The catalogue is the one on record, which may have been read in MIG mode.
+            None if gpu.is_passed_through() && catalogue.mig_capable => {}
             None => self.refuse(
                 place,
                 ProblemCode::Unsupported,
