@@ -539,6 +539,14 @@ impl PlanExecutor<'_, '_> {
         }
     }
 
+    /// A plan also has no steps if it is blocked or invalid. That counts only if the outcome already says so, as the
+    /// GPU would otherwise pass for converged.
+    fn has_done_what_it_may(&self, goal: PlanGoal<'_>) -> bool {
+        let plan = self.gpu_run.plan(goal);
+        let has_error = |problems: &[Problem]| problems.iter().any(Problem::is_error);
+        plan.steps.is_empty() && (!has_error(&plan.problems) || has_error(&self.outcome.problems))
+    }
+
     fn roll_back(&mut self, goal: PlanGoal<'_>) {
         let run = self.gpu_run.run;
         (run.progress)(ProgressEvent::RollingBack {
@@ -559,10 +567,7 @@ impl PlanExecutor<'_, '_> {
         match restored {
             Err(failure) => self.note_failure(failure),
             // Where the last applied layout is the wanted one, going back was a second try, and it worked.
-            Ok(())
-                if matches!(goal, PlanGoal::Spec(_))
-                    && self.gpu_run.plan(goal).steps.is_empty() =>
-            {
+            Ok(()) if matches!(goal, PlanGoal::Spec(_)) && self.has_done_what_it_may(goal) => {
                 let ExecutionOutcome {
                     failures, problems, ..
                 } = &mut self.outcome;

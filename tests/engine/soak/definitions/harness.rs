@@ -285,6 +285,7 @@ impl DefinitionHarness {
     fn wait(&mut self, time: Duration) -> CheckResult {
         let mut left = time;
         let mut runs = 0;
+        let began = self.rig.sim.now();
         loop {
             let engine = self.engine.as_ref().unwrap();
             let until_next_run = engine.time_to_next_run().unwrap_or_default();
@@ -298,6 +299,10 @@ impl DefinitionHarness {
             left = after;
             runs += 1;
             if runs > 200 {
+                // A simulated hang lasts for hours, with no worker to abandon it, so two hung GPUs are always due in turn.
+                if self.rig.sim.now() - began > time + Duration::from_secs(3600) * runs {
+                    return Ok(());
+                }
                 return violated(
                     "the daemon rests",
                     format!("it ran {runs} times in {:?}", time - left),

@@ -5,7 +5,7 @@ use vgpuctl_sim::{DriverBranch, FaultEffect, SimDriverInterface};
 use super::DefinitionHarness;
 use super::scenario::{ConfigEdit, DefinitionEvent, DefinitionSetup};
 use crate::soak::disk::DiskVolume;
-use crate::soak::events::{BootFault, ExternalAction, HostFault};
+use crate::soak::events::{BootFault, ExternalAction, HostFault, Interruption, InterruptionPoint};
 use crate::soak::runner::run_scenario;
 
 fn edit_layout(seed: u64) -> DefinitionEvent {
@@ -27,7 +27,12 @@ fn run_without_violation(
         finish_blocked: true,
         disk_ignores_sync: false,
     };
-    let (trace, violation) = run_scenario::<DefinitionHarness>(&setup, events);
+    run_on(&setup, events)
+}
+
+#[track_caller]
+fn run_on(setup: &DefinitionSetup, events: &[DefinitionEvent]) -> String {
+    let (trace, violation) = run_scenario::<DefinitionHarness>(setup, events);
     let log = trace.log.join("\n");
     assert_eq!(
         violation.map(|violation| (violation.invariant, violation.detail)),
@@ -146,4 +151,54 @@ fn an_mdev_whose_vf_a_guest_of_nova_s_has_taken_is_no_longer_defined() {
     .concat();
     let log = run_without_violation("l40s", SimDriverInterface::Mdev, &events);
     assert!(log.contains("starts on 00000000-"), "{log}");
+}
+
+#[test]
+fn a_gpu_that_went_from_mig_mode_to_passthrough_can_come_back_with_a_scheduler() {
+    let edit = |seed| DefinitionEvent::EditConfig(ConfigEdit::Layout { gpu: 1, seed });
+    let setup = DefinitionSetup {
+        models: ["gvt-g", "rtx-pro-6000", "t4"],
+        driver: (SimDriverInterface::Vfio, DriverBranch::R550),
+        nova: false,
+        finish_blocked: true,
+        disk_ignores_sync: false,
+    };
+    let events = [
+        edit(72),
+        DefinitionEvent::Reload,
+        edit(636),
+        DefinitionEvent::Reboot(Some(BootFault::LateTypes { seconds: 60 })),
+        edit(790),
+        DefinitionEvent::ClearFaults,
+    ];
+    let log = run_on(&setup, &events);
+    assert!(log.contains("0000:65:00.0: create nvidia-1542"), "{log}");
+}
+
+#[test]
+fn a_rollback_to_a_layout_that_a_guest_keeps_from_changing_is_no_success() {
+    let setup = DefinitionSetup {
+        models: ["rtx-pro-6000", "h100-80gb", "t4"],
+        driver: (SimDriverInterface::Mdev, DriverBranch::R550),
+        nova: true,
+        finish_blocked: false,
+        disk_ignores_sync: false,
+    };
+    let point = InterruptionPoint {
+        changes: 0,
+        calls: 48,
+        on_disk: false,
+    };
+    let new_guest = Interruption::External(ExternalAction::NewGuest { gpu: 0, pick: 421 });
+    let events = [
+        edit_layout(592),
+        DefinitionEvent::Reload,
+        DefinitionEvent::EditConfig(ConfigEdit::LayoutWithUuids { gpu: 0, seed: 912 }),
+        DefinitionEvent::ScheduleInterruption(point, new_guest),
+        DefinitionEvent::ApplyGpu(1),
+        DefinitionEvent::External(ExternalAction::FillDisk(DiskVolume::Var)),
+        DefinitionEvent::Reboot(None),
+    ];
+    let log = run_on(&setup, &events);
+    assert!(log.contains("said write-failed"), "{log}");
 }
